@@ -16,12 +16,12 @@ from rampup.data.parquet.files import ParquetFiles, is_parquet
 from rampup.datasets.cache import cached, content_digest, making_folder
 from rampup.datasets.logs.dialect import records
 from rampup.datasets.logs.entries import Entry, find_entries
-from rampup.datasets.logs.sql import Database, copy_to, database, file_literal, literal
+from rampup.datasets.logs.sql import Database, copy_to, database, file_literal, literal, may_mark_thousands
 from rampup.datasets.splits import SPLITS, by_split, to_hold_out, too_few_rows
 from rampup.errors import InputError, unknown
 from rampup.runs.files import Stored
 
-_REVISION = 1  # Raise it when the same files would be read differently, so that the cache is not used.
+_REVISION = 2  # Raise it when the same files would be read differently, so that the cache is not used.
 _HEAD_LINES = 50
 _VIEW = "CREATE OR REPLACE VIEW file AS SELECT *, row_number() OVER () AS place, {} AS has_decimal_commas FROM {}"
 _CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
@@ -200,7 +200,7 @@ def _number(text: str, name: str) -> str:
     value = f"TRY_CAST(replace({text}, ',', '.') AS DOUBLE)"
     missing = f"lower(coalesce({text}, '')) IN ('', 'nan', 'na', 'n/a', 'null')"
     scaled, refusal = f"sign({value}) * ln(1 + abs({value}))", _refusal(text, name, "is not a number")
-    unclear = rf"NOT has_decimal_commas AND regexp_full_match({text}, '-?[1-9]\d{{0,2}},\d{{3}}')"
+    unclear = f"NOT has_decimal_commas AND {may_mark_thousands(text)}"
     question = _refusal(text, name, "could have a decimal comma or a thousands separator")
     cases = f"WHEN {missing} THEN 0 WHEN {unclear} THEN {question} WHEN isfinite({value}) THEN {scaled}"
     return f"CASE {cases} ELSE {refusal} END"

@@ -11,13 +11,13 @@ from rampup.datasets.logs import paper_split
 from rampup.datasets.logs.entries import Entry, find_entries
 from rampup.datasets.logs.prepared import Manifest, Prepared
 from rampup.datasets.logs.roles import IDS, LogOptions
-from rampup.datasets.logs.sql import Database, copy_to, database, literal
+from rampup.datasets.logs.sql import Database, copy_to, database, literal, may_mark_thousands
 from rampup.datasets.logs.staging import SKIP_THEM, Staged, stage
 from rampup.datasets.logs.times import time_expression
 from rampup.disk import expanded
 from rampup.errors import InputError
 
-_REVISION = 1  # Raise it when the same files would be read differently, so that the cache is not used.
+_REVISION = 2  # Raise it when the same files would be read differently, so that the cache is not used.
 
 _BAD_VALUES = {
     "unreadable time": ("time", "is not a time. If it is one, give its form with --set time_format=PATTERN"),
@@ -136,7 +136,8 @@ def _clean(db: Database, files: list[Staged], options: LogOptions) -> None:
 
 def _commas_may_mark_thousands(db: Database, role: str) -> bool:
     """Whether every value with a comma is like 1,299. Such values then count as not being numbers."""
-    unlike = rf"""contains("{role}", ',') AND NOT regexp_full_match("{role}", '-?[1-9]\d{{0,2}}(,\d{{3}})+(\.\d*)?')"""
+    text = f'"{role}"'
+    unlike = f"contains({text}, ',') AND NOT {may_mark_thousands(text)}"
     return not db.sql(f"FROM raw WHERE {unlike} LIMIT 1").fetchall()
 
 

@@ -46,6 +46,11 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def may_mark_thousands(text: str) -> str:
+    """A condition: the commas in this column's value stand as in 1,299, which could also be a decimal."""
+    return rf"regexp_full_match({text}, '-?[1-9]\d{{0,2}}(,\d{{3}})+(\.\d*)?')"
+
+
 def file_literal(path: Path) -> str:
     return literal(glob.escape(str(path)))
 

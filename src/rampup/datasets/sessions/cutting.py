@@ -24,7 +24,7 @@ from rampup.runs.files import Stored
 
 MANIFEST = "_sessions.json"
 
-_REVISION = 1  # Raise it when the same log would be cut differently, so that the cache is not used.
+_REVISION = 2  # Raise it when the same log would be cut differently, so that the cache is not used.
 _USUAL_GAP = "30m"
 
 
