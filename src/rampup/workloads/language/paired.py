@@ -1,6 +1,5 @@
 """Models that write one text from another: BART (Lewis et al. 2020) and the Transformer (Vaswani et al. 2017)."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -71,95 +70,114 @@ class Family:
         return kind(vocab_size=vocabulary, d_model=width, forced_eos_token_id=None, **halves, **ids, **settings)
 
 
-def _writer(family: Family, about: str) -> Callable[..., Workload]:
-    def workload(
-        data: Path | None = None,
-        size: Size = "large",
-        pretrained: str | None = None,
-        source_field: str | None = None,
-        target_field: str | None = None,
-        max_source_length: Length | None = None,
-        max_target_length: Length | None = None,
-        label_smoothing: Fraction = 0.1,
-        beams: Count = 1,
-        rows: Count | None = None,
-    ) -> Workload:
-        library, tiny = require("transformers"), size == "tiny"
-        kind, config = getattr(library, family.model_class), family.config(size)
-        if pretrained and (size != "large" or from_pretrained(library.AutoConfig, pretrained).model_type != "bart"):
-            raise InputError("pretrained= must name a BART, which brings its own size. Check it, and leave size out.")
-        usual = (_TINY_LENGTH,) * 2 if tiny else family.lengths
-        lengths = max_source_length or usual[0], max_target_length or usual[1]
-        recipe = family.recipe.replace(lr=0.003, batch_size=32, epochs=5) if tiny else family.recipe
-        recipe = recipe.replace(warmup=0.1, decay="linear", clip_norm=1, **({"lr": 3e-5} if pretrained else {}))
-        count = synthetic_rows(data, rows, size, recipe)
-
-        def tokens_for(texts: list[str]) -> Tokens:
-            return of_pretrained(pretrained) if pretrained else learnt(texts, config.vocab_size)
-
-        if data:
-            tokens, field, members = _real(data, source_field, target_field, tokens_for, lengths, recipe)
-        else:
-            given = max_source_length, max_target_length
-            shape = [
-                own or min(most, typical)
-                for own, most, typical in zip(given, usual, family.synthetic_lengths, strict=True)
-            ]
-            tokens, field, members = tokens_for([]), source_field or "source", _synthetic(count, shape, recipe)
-
-        def written(model: Any, batch: Batch) -> list[str]:
-            inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-            return tokens.decode(model.generate(**inputs, num_beams=beams, max_length=lengths[1] + 1).tolist())
-
-        def open_rows(path: Path | None) -> Any:
-            texts = [text.strip() for text in read_rows(path, field)] if path else None
-            return None if texts is None else {"source": tokens.framed(tokens.encode(texts), lengths[0])}
-
-        return Workload(
-            model=lambda: from_pretrained(kind, pretrained) if pretrained else kind(family.config(size)),
-            transform=partial(_padded, tokens),
-            loss=partial(_loss, label_smoothing),
-            metrics=lambda model, batch: family.score(written(model, batch), list(batch["reference"])),
-            final_metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *_loss(0, model, batch))},
-            predict=lambda model, batch: {"text": written(model, batch)},
-            open_rows=open_rows,
-            export_files=tokens.files,
-            eval_batch_size=128 if tiny else None,
-            **members,
-        )
-
-    workload.__doc__, whole = about, inspect.signature(workload)
-    offered = [each for each in whole.parameters.values() if each.name != "pretrained" or family.name == "Bart"]
-    workload.__signature__ = whole.replace(parameters=offered)  # type: ignore[attr-defined]
-    return workload
-
-
-bart = _writer(
-    Family(
-        "Bart",
-        "BartForConditionalGeneration",
-        {"base": (50_265, 768, 6, 12, 3072), "large": (50_265, 1024, 12, 16, 4096)},
-        {},
-        (1024, 142),
-        (1024, 142),
-        rouge,
-        Recipe(optimizer="adamw", lr=1e-4, weight_decay=0.01, batch_size=2, epochs=3),
-    ),
-    "BART for summaries, on JSON Lines or parallel files.",
+_BART = Family(
+    "Bart",
+    "BartForConditionalGeneration",
+    {"base": (50_265, 768, 6, 12, 3072), "large": (50_265, 1024, 12, 16, 4096)},
+    {},
+    (1024, 142),
+    (1024, 142),
+    rouge,
+    Recipe(optimizer="adamw", lr=1e-4, weight_decay=0.01, batch_size=2, epochs=3),
 )
-transformer = _writer(
-    Family(
-        "Marian",
-        "MarianMTModel",
-        {"base": (37_000, 512, 6, 8, 2048), "large": (37_000, 1024, 6, 16, 4096)},
-        {"activation_function": "relu", "scale_embedding": True},
-        (128, 128),
-        (32, 32),
-        bleu,
-        Recipe(optimizer="adam", lr=3e-4, betas=(0.9, 0.98), batch_size=64, epochs=30),
-    ),
-    "The Transformer for translation, on parallel files or JSON Lines.",
+_TRANSFORMER = Family(
+    "Marian",
+    "MarianMTModel",
+    {"base": (37_000, 512, 6, 8, 2048), "large": (37_000, 1024, 6, 16, 4096)},
+    {"activation_function": "relu", "scale_embedding": True},
+    (128, 128),
+    (32, 32),
+    bleu,
+    Recipe(optimizer="adam", lr=3e-4, betas=(0.9, 0.98), batch_size=64, epochs=30),
 )
+
+
+def bart(
+    data: Path | None = None,
+    size: Size = "large",
+    pretrained: str | None = None,
+    source_field: str | None = None,
+    target_field: str | None = None,
+    max_source_length: Length | None = None,
+    max_target_length: Length | None = None,
+    label_smoothing: Fraction = 0.1,
+    beams: Count = 1,
+    rows: Count | None = None,
+) -> Workload:
+    """BART for summaries, on JSON Lines or parallel files."""
+    fields, lengths = (source_field, target_field), (max_source_length, max_target_length)
+    return _writer(_BART, data, size, fields, lengths, label_smoothing, beams, rows, pretrained)
+
+
+def transformer(
+    data: Path | None = None,
+    size: Size = "large",
+    source_field: str | None = None,
+    target_field: str | None = None,
+    max_source_length: Length | None = None,
+    max_target_length: Length | None = None,
+    label_smoothing: Fraction = 0.1,
+    beams: Count = 1,
+    rows: Count | None = None,
+) -> Workload:
+    """The Transformer for translation, on parallel files or JSON Lines."""
+    fields, lengths = (source_field, target_field), (max_source_length, max_target_length)
+    return _writer(_TRANSFORMER, data, size, fields, lengths, label_smoothing, beams, rows)
+
+
+def _writer(
+    family: Family,
+    data: Path | None,
+    size: Size,
+    fields: tuple[str | None, str | None],
+    given_lengths: tuple[int | None, int | None],
+    label_smoothing: float,
+    beams: int,
+    rows: int | None,
+    pretrained: str | None = None,
+) -> Workload:
+    library, tiny = require("transformers"), size == "tiny"
+    kind, config = getattr(library, family.model_class), family.config(size)
+    if pretrained and (size != "large" or from_pretrained(library.AutoConfig, pretrained).model_type != "bart"):
+        raise InputError("pretrained= must name a BART, which brings its own size. Check it, and leave size out.")
+    usual = (_TINY_LENGTH,) * 2 if tiny else family.lengths
+    lengths = given_lengths[0] or usual[0], given_lengths[1] or usual[1]
+    recipe = family.recipe.replace(lr=0.003, batch_size=32, epochs=5) if tiny else family.recipe
+    recipe = recipe.replace(warmup=0.1, decay="linear", clip_norm=1, **({"lr": 3e-5} if pretrained else {}))
+    count = synthetic_rows(data, rows, size, recipe)
+
+    def tokens_for(texts: list[str]) -> Tokens:
+        return of_pretrained(pretrained) if pretrained else learnt(texts, config.vocab_size)
+
+    if data:
+        tokens, field, members = _real(data, *fields, tokens_for, lengths, recipe)
+    else:
+        shape = [
+            own or min(most, typical)
+            for own, most, typical in zip(given_lengths, usual, family.synthetic_lengths, strict=True)
+        ]
+        tokens, field, members = tokens_for([]), fields[0] or "source", _synthetic(count, shape, recipe)
+
+    def written(model: Any, batch: Batch) -> list[str]:
+        inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        return tokens.decode(model.generate(**inputs, num_beams=beams, max_length=lengths[1] + 1).tolist())
+
+    def open_rows(path: Path | None) -> Any:
+        texts = [text.strip() for text in read_rows(path, field)] if path else None
+        return None if texts is None else {"source": tokens.framed(tokens.encode(texts), lengths[0])}
+
+    return Workload(
+        model=lambda: from_pretrained(kind, pretrained) if pretrained else kind(family.config(size)),
+        transform=partial(_padded, tokens),
+        loss=partial(_loss, label_smoothing),
+        metrics=lambda model, batch: family.score(written(model, batch), list(batch["reference"])),
+        final_metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *_loss(0, model, batch))},
+        predict=lambda model, batch: {"text": written(model, batch)},
+        open_rows=open_rows,
+        export_files=tokens.files,
+        eval_batch_size=128 if tiny else None,
+        **members,
+    )
 
 
 def _real(
