@@ -56,6 +56,14 @@ def test_wrappers_and_notes_are_passed_over_and_a_folder_of_no_split_is_asked_ab
         read_images("set")
 
 
+def test_an_archive_beside_folders_of_images_is_asked_about(tmp_path):
+    pictures.save_folders(tmp_path)
+    pictures.save_npz(tmp_path)
+    with pytest.raises(InputError, match=r"mnist\.npz or the folders beside it"):
+        read_images(tmp_path)
+    assert len(read_images(tmp_path / "mnist.npz")["train"]) == len(LABELS)
+
+
 def test_mnist_has_its_published_size(real_data):
     assert {split: len(each) for split, each in read_images(real_data / "mnist").items()} == {
         "train": 60_000,

@@ -62,9 +62,14 @@ def _read(root: Path) -> dict[str, Images]:
         return {
             split: _idx(_only(files)) for split, files in by_split(unpacked.values(), lambda file: file.name).items()
         }
-    if len(archives := [entry for entry in entries if entry.suffix.lower() == ".npz"]) == 1:
-        return _npz(archives[0])
     folders = [entry for entry in entries if entry.is_dir() and any(map(_holds_images, entry.rglob("[!.]*")))]
+    if len(archives := [entry for entry in entries if entry.suffix.lower() == ".npz"]) == 1:
+        if folders:
+            raise InputError(
+                f"Either {archives[0]} or the folders beside it could be the images. Give that file's path, or move "
+                "it away."
+            )
+        return _npz(archives[0])
     all_named = len(folders) > 1 and all(split_of(folder.name) for folder in folders)
     if any(split_of(folder.name) == "train" and (all_named or not _is_class(folder)) for folder in folders):
         named = by_split(folders, lambda folder: folder.name)
