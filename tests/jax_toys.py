@@ -54,3 +54,25 @@ def mlp(form="rows", rows=241, own=False, log: Path | None = None, kill: Path | 
     members["predict"] = lambda params, state, batch: logits(params, batch)
     members["optimizer"] = (lambda params, recipe: optax.adam(0.01)) if own else None
     return rampup.Workload(**vars(toys.mlp(rows, valid_rows=31)) | members)
+
+
+def with_nnx():
+    """As the manual advises for `flax.nnx`."""
+    from flax import nnx
+
+    def build(key):
+        rngs = nnx.Rngs(key)
+        net = nnx.Sequential(
+            nnx.Linear(6, 16, rngs=rngs), nnx.BatchNorm(16, rngs=rngs), nnx.tanh, nnx.Linear(16, 3, rngs=rngs)
+        )
+        return nnx.split(net, nnx.Param, ...)
+
+    graph = build(0)[0]
+
+    def loss(params, state, batch, key):
+        net = nnx.merge(graph, params, state, copy=True)
+        losses = optax.softmax_cross_entropy_with_integer_labels(net(batch["x"].astype("float32")), batch["y"])
+        return losses, nnx.split(net, nnx.Param, ...)[2]
+
+    members = {"model": lambda key: build(key)[1:], "loss": loss, "metrics": None, "predict": None}
+    return rampup.Workload(**vars(toys.mlp(241, valid_rows=31)) | members)

@@ -58,3 +58,10 @@ def test_flax_keeps_its_dropout_and_batch_statistics_through_a_resume_on_other_r
     assert_close(resumed.weights, unbroken.weights, rtol=0, atol=2e-3)
     assert resumed.weights["state.batch_stats.BatchNorm_0.var"].max() < 0.9
     assert resumed["metrics"]["valid"]["accuracy"] > 0.5
+
+
+def test_an_nnx_model_learns_and_keeps_its_batch_statistics(train):
+    run = train("jax:with_nnx")
+    (variance,) = (value for name, value in run.weights.items() if name.startswith("state") and "var" in name)
+    assert (variance != 1).all()
+    assert run["curve"][-1]["train_loss"] < run["curve"][0]["train_loss"] / 1.5
