@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The release that CI tests. Any from 2.8 should do.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := .venv/bin
+# pip compiles nothing below, so Python must keep what it compiles, or each process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu test-slow lint figures
 
@@ -11,7 +13,6 @@ demo: .venv/installed
 
 # One more process than two cores, since the cluster tests spend minutes waiting.
 test: .venv/installed
-	$(BIN)/python -m compileall -q src
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # The other tests start more ranks than most machines have GPUs, so they run on the CPU.
