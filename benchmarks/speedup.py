@@ -5,6 +5,7 @@ python benchmarks/speedup.py [ncf|neumf ...]
 
 import sys
 from pathlib import Path
+from statistics import median
 
 from measuring import data, rampup
 
@@ -21,9 +22,8 @@ def main(names):
             rate = winner["samples_per_second"] * winner["profile"]["flops_per_sample"]
             peak = winner["profile"]["matmul_flops_per_second"]
             print(f"  speed-up {speedup['median']:.1f} ({speedup['low']:.1f} to {speedup['high']:.1f})")
-            print(
-                f"  search {outcome['search_seconds']:.0f} s, prototype run {outcome['reference'][0]['seconds']:.0f} s"
-            )
+            prototype = median(run["seconds"] for run in outcome["reference"])
+            print(f"  search {outcome['search_seconds']:.0f} s, the median prototype run {prototype:.0f} s")
             print(f"  the step reaches {rate / 1e9:.1f} of {peak / 1e9:.0f} GFLOP/s, or {rate / peak:.1%}")
 
 
