@@ -70,7 +70,8 @@ def test_the_label_is_never_an_input_and_an_empty_row_is_still_predicted(tmp_pat
     [
         (["2", *ROWS[0][1:]], r"a\.tsv: row 31: '2' in label is neither 0 nor 1"),
         (["1", "many", *ROWS[0][2:]], r"a\.tsv: row 31: 'many' in I1 is not a number"),
-        (["1", "17,668", *ROWS[0][2:]], "'17,668' in I1 could have a decimal comma or a thousands separator"),
+        (["1", "17,668", *ROWS[0][2:]], "'17,668' in I1 has a comma that may be a thousands separator"),
+        (["1", "1,234.5", *ROWS[0][2:]], "'1,234.5' in I1 has a comma that may be a thousands separator"),
         (ROWS[0][:7], r"a\.tsv: .*Line: 31.*Found: 7"),
     ],
 )

@@ -201,7 +201,7 @@ def _number(text: str, name: str) -> str:
     missing = f"lower(coalesce({text}, '')) IN ('', 'nan', 'na', 'n/a', 'null')"
     scaled, refusal = f"sign({value}) * ln(1 + abs({value}))", _refusal(text, name, "is not a number")
     unclear = f"NOT has_decimal_commas AND {may_mark_thousands(text)}"
-    question = _refusal(text, name, "could have a decimal comma or a thousands separator")
+    question = _refusal(text, name, "has a comma that may be a thousands separator")
     cases = f"WHEN {missing} THEN 0 WHEN {unclear} THEN {question} WHEN isfinite({value}) THEN {scaled}"
     return f"CASE {cases} ELSE {refusal} END"
 

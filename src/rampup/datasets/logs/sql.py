@@ -47,7 +47,7 @@ def literal(text: str) -> str:
 
 
 def may_mark_thousands(text: str) -> str:
-    """A condition: the commas in this column's value stand as in 1,299, which could also be a decimal."""
+    """A condition: the commas in this column's value stand between groups of three digits, as in 1,299."""
     return rf"regexp_full_match({text}, '-?[1-9]\d{{0,2}}(,\d{{3}})+(\.\d*)?')"
 
 
