@@ -32,7 +32,10 @@ def test_a_box_of_no_area_is_left_out_by_name_and_a_photo_with_no_box_stays(tmp_
         (lambda content: content["images"][1].update(file_name="gone.png"), r"all\.json names .*gone\.png"),
         (lambda content: content["annotations"][0].update(category_id=4), "annotation 1 has category 4"),
         (lambda content: content["annotations"][0].update(image_id=9), "annotation 1 is of image 9"),
-        (lambda content: content["annotations"][0].pop("bbox"), r"all\.json: an entry has no 'bbox'"),
+        (lambda content: content["annotations"][0].pop("bbox"), r"all\.json: annotation 1: an entry has no 'bbox'"),
+        (lambda content: content["annotations"][0].update(bbox=None), "annotation 1, of .* has the bbox null"),
+        (lambda content: content["categories"].append({"id": 3, "name": "blue"}), "category 3 'blue', after 'red'"),
+        (lambda content: [each.update(bbox=[0.5, 0.5, 0.2, 0.1]) for each in content["annotations"]], "fractions"),
         (lambda content: content["annotations"][0].pop("segmentation"), "annotation 1 has no segmentation"),
         (lambda content: content.pop("images"), "holds no COCO JSON"),
     ],
@@ -40,6 +43,14 @@ def test_a_box_of_no_area_is_left_out_by_name_and_a_photo_with_no_box_stays(tmp_
 def test_a_fault_is_named(tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         changed(tmp_path, change)
+
+
+def test_an_id_may_be_a_whole_float(tmp_path):
+    def as_floats(content):
+        for each in content["annotations"]:
+            each["image_id"] = float(each["image_id"])
+
+    assert all(photo.things for photo in changed(tmp_path, as_floats).photos["train"])
 
 
 @pytest.mark.parametrize("mode", ["L", "RGBA", "P", "CMYK"])

@@ -14,6 +14,8 @@ from rampup.errors import InputError
 
 MAX_BYTES = 2**31
 
+_FAULTS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+
 
 @dataclass(frozen=True, slots=True)
 class Thing:
@@ -63,22 +65,28 @@ def read_coco(path: Path, outlines: bool) -> Coco:
         try:
             for each in contents[file]["categories"]:
                 if categories.setdefault(int(each["id"]), name := str(each.get("name", each["id"]))) != name:
+                    earlier = categories[int(each["id"])]
                     raise InputError(
-                        f"{file} calls category {each['id']} {name!r}, unlike the other files. Align them."
+                        f"{file} calls category {each['id']} {name!r}, after {earlier!r}. Give it one name."
                     )
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
+        except _FAULTS as error:
             raise _malformed(file, error) from None
     labels = {category: label for label, category in enumerate(sorted(categories))}
     for split, (file,) in files.items():
         try:
             photos[split], dropped = _photos(file, contents.pop(file), labels, outlines)
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        except _FAULTS as error:
             raise _malformed(file, error) from None
         if dropped:
             first = next(iter(dropped)).name
             remarks.append(f"{dropped.total():,} box(es) of no area left out of {file.name}, the first in {first}")
-    if "train" in photos and not any(photo.things for photo in photos["train"]):
-        raise InputError(f"{files['train'][0]} has no box to learn from. Check the export.")
+    if "train" in photos:
+        if not (boxes := [thing.box for photo in photos["train"] for thing in photo.things]):
+            raise InputError(f"{files['train'][0]} has no box to learn from. Check the export.")
+        if max(map(max, boxes)) <= 2:  # With a centre for its corner, a box of fractions reaches past 1.
+            raise InputError(
+                f"The boxes in {files['train'][0]} seem to be fractions of the image. Give them in pixels."
+            )
     return Coco(photos, dict(sorted(categories.items())), remarks)
 
 
@@ -103,11 +111,11 @@ def _is_coco(content: Any) -> bool:
     return isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()
 
 
-def _malformed(file: Path, error: Exception) -> InputError:
+def _malformed(where: Path | str, error: Exception) -> InputError:
     if isinstance(error, InputError):
         return error
     problem = f"an entry has no {error}" if isinstance(error, KeyError) else f"a value is not valid ({error})"
-    return InputError(f"{file}: {problem}. Correct it to COCO's form.")
+    return InputError(f"{where}: {problem}. Correct it to COCO's form.")
 
 
 def _photos(file: Path, content: Any, labels: dict[int, int], outlines: bool) -> tuple[list[Photo], Counter[Path]]:
@@ -118,27 +126,46 @@ def _photos(file: Path, content: Any, labels: dict[int, int], outlines: bool) ->
         size = (int(image["height"]), int(image["width"])) if image.get("height") and image.get("width") else None
         if not (folder / name).is_file():
             raise InputError(f"{file} names {folder / name}, which does not exist. Add it, or remove its entry.")
-        if photos.setdefault(str(image["id"]), photo := Photo(folder / name, size, [])) is not photo:
+        if photos.setdefault(_id(image["id"]), photo := Photo(folder / name, size, [])) is not photo:
             raise InputError(f"{file} gives two images the id {image['id']}, one of them {name}. Number them anew.")
     for each in content["annotations"]:
         where = f"{file}: annotation {each.get('id')}"
-        if (found := photos.get(str(each["image_id"]))) is None:
-            raise InputError(f"{where} is of image {each['image_id']}, which is not listed. Add it, or remove this.")
-        if (label := labels.get(int(each["category_id"]))) is None:
-            raise InputError(f"{where} has category {each['category_id']}, which is not listed. Add it.")
-        if len(each["bbox"]) != 4:
-            raise InputError(f"{where}, of {found.path.name}, has the bbox {each['bbox']}. Give it four numbers.")
-        left, top, width, height = map(float, each["bbox"])
-        bottom, right = found.size or (top + height, left + width)
-        box = max(left, 0), max(top, 0), min(left + width, right), min(top + height, bottom)
-        if not (box[2] > box[0] and box[3] > box[1]):
-            dropped[found.path] += 1
-            continue
-        if outlines and not (outline := _outline(each.get("segmentation"))):
-            raise InputError(f"{where} has no segmentation, which masks are learnt from. For boxes alone, use ssd.")
-        area = float(each.get("area") or width * height)
-        found.things.append(Thing(box, label, bool(int(each.get("iscrowd") or 0)), area, outline if outlines else None))
+        try:
+            if (found := photos.get(_id(each["image_id"]))) is None:
+                raise InputError(
+                    f"{where} is of image {each['image_id']}, which is not listed. Add it, or remove this."
+                )
+            if thing := _thing(each, found, labels, outlines, where):
+                found.things.append(thing)
+            else:
+                dropped[found.path] += 1
+        except _FAULTS as error:
+            raise _malformed(where, error) from None
     return list(photos.values()), dropped
+
+
+def _id(given: Any) -> str:
+    """A data frame may have turned 1 into 1.0."""
+    return str(given).removesuffix(".0") if isinstance(given, float) else str(given)
+
+
+def _thing(entry: Any, photo: Photo, labels: dict[int, int], outlines: bool, where: str) -> Thing | None:
+    """None if its box has no area within the image."""
+    if (label := labels.get(int(entry["category_id"]))) is None:
+        raise InputError(f"{where} has category {entry['category_id']}, which is not listed. Add it.")
+    if len(entry["bbox"] or ()) != 4:
+        raise InputError(
+            f"{where}, of {photo.path.name}, has the bbox {json.dumps(entry['bbox'])}. Give it four numbers."
+        )
+    left, top, width, height = map(float, entry["bbox"])
+    bottom, right = photo.size or (top + height, left + width)
+    box = max(left, 0), max(top, 0), min(left + width, right), min(top + height, bottom)
+    if not (box[2] > box[0] and box[3] > box[1]):
+        return None
+    if outlines and not (outline := _outline(entry.get("segmentation"))):
+        raise InputError(f"{where} has no segmentation, which masks are learnt from. For boxes alone, use ssd.")
+    area = float(entry.get("area") or width * height)
+    return Thing(box, label, bool(int(entry.get("iscrowd") or 0)), area, outline if outlines else None)
 
 
 def _outline(given: Any) -> Any:
