@@ -20,11 +20,17 @@ class Found(NamedTuple):
     root: Path  # the folder that was given, or the part of a pattern before its first wildcard
 
 
-def find_files(places: Sequence[PathLike], wanted: Callable[[Path], bool], what: str) -> list[Found]:
+def is_hidden(name: str) -> bool:
+    """Names that start with a dot or an underscore, which is the custom of Hadoop, Spark and Arrow."""
+    return name.startswith((".", "_")) and name != ".." and "=" not in name
+
+
+def find_files(
+    places: Sequence[PathLike], wanted: Callable[[Path], bool], what: str, hidden: Callable[[str], bool] = is_hidden
+) -> list[Found]:
     """The files in the order given, and those of one folder or pattern in the order of their paths.
 
-    Folders are searched at any depth for `wanted` files. Names that start with a dot or an underscore are passed
-    over, which is the custom of Hadoop, Spark and Arrow.
+    Folders are searched at any depth for `wanted` files, passing over `hidden` names.
     """
     found = []
     for place in places:
@@ -32,7 +38,7 @@ def find_files(places: Sequence[PathLike], wanted: Callable[[Path], bool], what:
         if "://" in str(place):
             raise InputError("A URL cannot be read in place. Download or mount the data, and give its path.")
         try:
-            if not (files := sorted(_expand(path, wanted, len(places) > 1), key=lambda each: each.path.parts)):
+            if not (files := sorted(_expand(path, wanted, hidden, len(places) > 1), key=lambda each: each.path.parts)):
                 problem = f"holds no {what}" if path.is_dir() else "does not exist"
                 problem = f"matches no {what}" if glob.has_magic(str(path)) else problem
                 raise InputError(f"{str(place)!r} {problem} (looked from {Path.cwd()}). Check the path.")
@@ -46,13 +52,15 @@ def find_files(places: Sequence[PathLike], wanted: Callable[[Path], bool], what:
     return found
 
 
-def _expand(path: Path, wanted: Callable[[Path], bool], among_others: bool) -> set[Found]:
+def _expand(
+    path: Path, wanted: Callable[[Path], bool], hidden: Callable[[str], bool], among_others: bool
+) -> set[Found]:
     if path.is_file():
         return {Found(path.absolute(), path.absolute().parent)}
     root = path if path.is_dir() else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
     matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    visible = [match for match in matches if not any(map(is_hidden, match.relative_to(root).parts))]
-    files = (file for match in visible for file in _walk(match))
+    visible = [match for match in matches if not any(map(hidden, match.relative_to(root).parts))]
+    files = (file for match in visible for file in walk(match, hidden))
     while among_others and "=" in root.name:  # Of several partitions, each is named by its own folder.
         root = root.parent
     # A pattern that spells out an ending has said what it wants.
@@ -64,7 +72,7 @@ def _expand(path: Path, wanted: Callable[[Path], bool], among_others: bool) -> s
     }
 
 
-def _walk(path: Path) -> Iterator[Path]:
+def walk(path: Path, hidden: Callable[[str], bool]) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
@@ -74,9 +82,5 @@ def _walk(path: Path) -> Iterator[Path]:
                 f"{path} is a {_TABLE_LOGS[entry.name]} table, whose files also hold deleted and replaced rows. Export "
                 "it as plain Parquet, or list its current files."
             )
-        if not is_hidden(entry.name):
-            yield from _walk(entry)
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "_")) and name != ".." and "=" not in name
+        if not hidden(entry.name):
+            yield from walk(entry, hidden)

@@ -29,7 +29,11 @@ def split_of(path: str) -> str | None:
 
 def _split_named(name: str) -> str | None:
     words = re.split(r"[\W_]+", name.lower())
-    named = (split for split, pattern in SPLITS.items() if any(re.fullmatch(rf"({pattern})\d*", w) for w in words))
+    named = (
+        split
+        for split, pattern in SPLITS.items()
+        if any(re.fullmatch(rf"({pattern})(set|data|images)?\d*", w) for w in words)
+    )
     return next(named, None)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rampup.data.paths import find_files
+from rampup.data.paths import find_files, is_hidden
 from rampup.errors import InputError
 from rampup.extras import require
 
@@ -22,8 +22,13 @@ def is_picture(path: Path) -> bool:
     return path.suffix.lower() in PICTURES
 
 
+def is_clutter(name: str) -> bool:
+    """An underscore hides no picture: cameras write `_DSC0001.JPG`, and a class may be `_background_`."""
+    return name in ("__MACOSX", "__pycache__") or (name.startswith(".") and is_hidden(name))
+
+
 def find_pictures(path: Path) -> list[Path]:
-    return [each.path for each in find_files([path], is_picture, "pictures")]
+    return [each.path for each in find_files([path], is_picture, "pictures", is_clutter)]
 
 
 @contextmanager
@@ -43,13 +48,15 @@ def opened(file: Path | bytes, where: object) -> Iterator[Any]:
 
 def decode(file: Path | bytes, where: object, channels: int | None = 3, upright: bool = True) -> Pixels:
     """Height x width x channels, turned as its EXIF tag says. Without `channels`, a grey image keeps just one."""
+    module = require("PIL.Image")
     with opened(file, where) as image:
         if upright:
             require("PIL.ImageOps").exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):  # Pillow would clip it.
-            image = require("PIL.Image").fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):  # Pillow would clip it.
+            image = module.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode in ("I", "F"):
             raise ValueError("its 32-bit pixels have no agreed range")
         grey = channels == 1 or (channels is None and image.mode in ("1", "L", "LA"))
-        image = image.convert("RGBA") if image.mode == "P" else image
+        if image.has_transparency_data:  # A drawing may be nothing but its alpha.
+            image = module.alpha_composite(module.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return np.atleast_3d(np.array(image.convert("L" if grey else "RGB")))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rampup.data.paths import find_files, is_hidden
-from rampup.datasets.images.decoding import PICTURES, opened
+from rampup.datasets.images.decoding import PICTURES, is_clutter, opened
 from rampup.datasets.splits import by_split, split_of
 from rampup.errors import InputError
 from rampup.extras import require
@@ -80,7 +80,7 @@ def read_masked(root: Path) -> Masked:
 
 
 def find_images(path: Path) -> list[Path]:
-    return [each.path for each in find_files([path], lambda file: bool(_ending(file)), "images or volumes")]
+    return [each.path for each in find_files([path], lambda file: bool(_ending(file)), "images or volumes", is_clutter)]
 
 
 def _ending(path: Path) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import re
 import struct
+import unicodedata
 import zipfile
 import zlib
 from math import prod
@@ -15,9 +16,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rampup.data.parquet.files import ParquetFiles, is_parquet
-from rampup.data.paths import PathLike, find_files, is_hidden
+from rampup.data.paths import PathLike, find_files, is_hidden, walk
 from rampup.datasets.images.caffe2 import read_lmdb
-from rampup.datasets.images.decoding import is_picture
+from rampup.datasets.images.decoding import is_clutter, is_picture
 from rampup.datasets.images.images import MAX_DECODED_BYTES, Images, in_memory, labelled
 from rampup.datasets.splits import SPLITS, by_split, split_of
 from rampup.disk import expanded
@@ -32,6 +33,8 @@ def read_images(path: PathLike, channels: Literal[1, 3] | None = None) -> dict[s
     It reads IDX files, an `.npz`, a folder for each class, Parquet with encoded images, and Caffe2's LMDB.
     By default the images have one channel if a sample of the training images is all grey, and otherwise three.
     """
+    if channels not in (None, 1, 3):
+        raise InputError(f"channels={channels!r} is not possible. Give 1 for grey or 3 for colour, or leave it out.")
     root = expanded(path).absolute()
     if not root.exists():
         raise InputError(f"{str(path)!r} does not exist (looked from {Path.cwd()}). Check the path.")
@@ -53,37 +56,57 @@ def read_images(path: PathLike, channels: Literal[1, 3] | None = None) -> dict[s
 
 def _read(root: Path) -> dict[str, Images]:
     if root.is_file():
-        return _npz(root) if root.suffix.lower() == ".npz" else {"train": _parquet([root])}
+        return _file(root)
     if (root / "data.mdb").is_file():
         return {"train": read_lmdb(root)}
-    entries = [entry for entry in sorted(root.iterdir()) if not is_hidden(entry.name)]
+    entries = [entry for entry in sorted(root.iterdir()) if not is_clutter(entry.name)]
     if idx := [entry for entry in entries if re.search(r"images.idx3", entry.name.lower()) and entry.is_file()]:
         unpacked = {file.name.removesuffix(".gz"): file for file in idx}
         return {
             split: _idx(_only(files)) for split, files in by_split(unpacked.values(), lambda file: file.name).items()
         }
-    folders = [entry for entry in entries if entry.is_dir() and any(map(_holds_images, entry.rglob("[!.]*")))]
-    if len(archives := [entry for entry in entries if entry.suffix.lower() == ".npz"]) == 1:
-        if folders:
+    folders = [entry for entry in entries if entry.is_dir() and any(map(_holds_images, walk(entry, is_clutter)))]
+    archives = [entry for entry in entries if entry.suffix.lower() == ".npz"]
+    if len(archives) == 1 or (archives and all(split_of(archive.name) for archive in archives)):
+        if rival := next((folder for folder in folders if any(map(is_picture, walk(folder, is_clutter)))), None):
             raise InputError(
-                f"Either {archives[0]} or the folders beside it could be the images. Give that file's path, or move "
-                "it away."
+                f"Either {archives[0]} or folders such as {rival} could be the images. Give that file's path, or "
+                "move one of them away."
             )
-        return _npz(archives[0])
+        return _npz(archives[0]) if len(archives) == 1 else _one_for_each_split(archives)
     all_named = len(folders) > 1 and all(split_of(folder.name) for folder in folders)
     if any(split_of(folder.name) == "train" and (all_named or not _is_class(folder)) for folder in folders):
-        named = by_split(folders, lambda folder: folder.name)
-        return {split: next(iter(_read(_only(each)).values())) for split, each in named.items()}
+        return _one_for_each_split(folders)
     if len(folders) == 1 and not _is_class(folders[0]) and not any(map(_holds_images, entries)):
         return _read(folders[0])
-    files = [each.path for each in find_files([root], lambda _: True, "files")]
-    pictures, others = list(filter(is_picture, files)), [file for file in files if not is_picture(file)]
+    files = [each.path for each in find_files([root], lambda _: True, "files", is_clutter)]
+    pictures = list(filter(is_picture, files))
+    others = [file for file in files if not is_picture(file) and not any(map(is_hidden, file.relative_to(root).parts))]
     if len(tables := list(filter(is_parquet, others))) > len(pictures):
         named_tables = by_split(tables, lambda file: str(file.relative_to(root)))
         return {split: _parquet(each) for split, each in named_tables.items()}
     if not pictures:
         raise InputError(f"{root} holds no images in any known form. Check the path.")
     return {"train": dataclasses.replace(_class_folders(root, pictures), strays=others)}
+
+
+def _file(path: Path) -> dict[str, Images]:
+    if path.suffix.lower() == ".npz":
+        return _npz(path)
+    if not is_parquet(path):
+        raise InputError(
+            f"{path} is neither an .npz nor Parquet. Give the images' folder, and unpack it if it is packed."
+        )
+    return {"train": _parquet([path])}
+
+
+def _one_for_each_split(paths: list[Path]) -> dict[str, Images]:
+    splits = {}
+    for split, each in by_split(paths, lambda path: path.name).items():
+        splits[split], *more = _read(_only(each)).values()
+        if more:
+            raise InputError(f"{each[0]} is named for one split and holds several. Give its own path, or divide it.")
+    return splits
 
 
 def _holds_images(path: Path) -> bool:
@@ -119,7 +142,8 @@ def _with_common_classes(splits: dict[str, Images]) -> dict[str, Images]:
 def _class_folders(root: Path, files: list[Path]) -> Images:
     if loose := next((file for file in files if file.parent == root), None):
         raise InputError(f"{loose} is in no class's folder. Put each image in a folder that is named after its class.")
-    labels = np.array([file.relative_to(root).parts[0] for file in files])
+    # macOS may spell the é of one folder in two characters, and of another in one.
+    labels = np.array([unicodedata.normalize("NFC", file.relative_to(root).parts[0]) for file in files])
     return labelled(lambda row: files[row].read_bytes(), labels, lambda row: str(files[row]))
 
 
