@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 OUT = ROOT / "runs/figures"
 
 ALONE = """startup prototype_overhead ncf_quality large_model loaders streaming preparing faults guards sharding
-session_quality session_month digits jax_step stopwatch standard_models"""
+session_quality session_month digits jax_step stopwatch standard_models picture"""
 BENCHMARKS = {name: [f"benchmarks/{name}.py"] for name in ALONE.split()} | {
     "speedup-ncf": ["benchmarks/speedup.py", "ncf"],
     "speedup-neumf": ["benchmarks/speedup.py", "neumf"],
