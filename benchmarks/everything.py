@@ -17,7 +17,6 @@ ALONE = """startup prototype_overhead ncf_quality large_model loaders streaming 
 session_quality session_month digits jax_step stopwatch standard_models picture"""
 BENCHMARKS = {name: [f"benchmarks/{name}.py"] for name in ALONE.split()} | {
     "speedup-ncf": ["benchmarks/speedup.py", "ncf"],
-    "speedup-neumf": ["benchmarks/speedup.py", "neumf"],
     "speedup-sessions": ["benchmarks/session_quality.py", "scale", OUT / "sessions"],
     "speedup-mnist-jax": ["benchmarks/digits.py", "scale", OUT / "mnist-jax"],
     "learning": ["-m", "pytest", "-qsm", "slow", "--timeout=3600", "tests/workloads/test_learning.py"],

@@ -1,4 +1,4 @@
-"""`rampup scale` on MovieLens-1M, for the built-in `ncf` and for the plain example. It resumes if repeated.
+"""`rampup scale` on MovieLens-1M, for the built-in `ncf` or, if named, the plain example. It resumes if repeated.
 
 python benchmarks/speedup.py [ncf|neumf ...]
 """
@@ -28,4 +28,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or WORKLOADS)
+    main(sys.argv[1:] or ["ncf"])
