@@ -17,6 +17,7 @@ from rampup.launch.sites import load_site
 from rampup.launch.slurm import queue
 from rampup.launch.slurm.allocation import host_names, require_consistent_tasks
 from rampup.launch.slurm.batch import Batch, Container, batch_script
+from rampup.launch.slurm.steps import run_step
 from rampup.report.live import Display
 from rampup.runs.folder import RunFolder
 from rampup.world import World
@@ -131,6 +132,19 @@ def test_times_are_read_as_slurm_reads_them(given, line):
 def test_a_sites_limits_are_checked(asked, message):
     with pytest.raises(InputError, match=message):
         planned(**asked)
+
+
+@pytest.mark.parametrize("forbidden", [[], ["sinfo", "sbatch", "srun"]])
+def test_a_slurm_that_is_missing_or_may_not_be_run_is_named(monkeypatch, tmp_path, forbidden):
+    for name in forbidden:
+        (tmp_path / name).touch(0o644)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "#SBATCH --time=00:45:00\n" in planned(time="45")
+    with pytest.raises(InputError, match="sbatch is not on the PATH"):
+        queue.slurm("sbatch")
+    (folder := RunFolder(tmp_path / "run")).log(0).parent.mkdir(parents=True)
+    with pytest.raises(InputError, match="srun is not on the PATH"):
+        run_step(folder, nodes=2, devices=1)
 
 
 def test_a_site_file_extends_a_built_in_one(tmp_path):

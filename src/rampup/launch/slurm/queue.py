@@ -78,8 +78,10 @@ def slurm(*command: str, script: str | None = None) -> str:
         done = subprocess.run(
             command, input=script or "", env=environment, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS
         )
-    except FileNotFoundError:
-        raise InputError(f"{command[0]} is not on the PATH. Run this on a login node of the cluster.") from None
+    except (FileNotFoundError, PermissionError):  # The latter also if it is missing and PATH has a closed folder.
+        raise InputError(
+            f"{command[0]} is not on the PATH, or cannot be run. Run this on a login node of the cluster."
+        ) from None
     except subprocess.TimeoutExpired:
         raise RunError(f"{command[0]} has not answered within {_TIMEOUT_SECONDS} s. Is Slurm up?") from None
     if done.returncode:

@@ -38,8 +38,8 @@ def run_step(folder: RunFolder, nodes: int, devices: int) -> bool:
     with stop_requests() as requests, folder.log(0).open("ab") as log:
         try:
             step = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
-        except FileNotFoundError:
-            raise InputError("srun is not on the PATH, so no other node can be reached.") from None
+        except (FileNotFoundError, PermissionError):
+            raise InputError("srun is not on the PATH, or cannot be run, so no other node can be reached.") from None
         passed_on = 0
         while step.poll() is None:
             if len(requests) > passed_on:  # srun passes USR1 on to its tasks, but kills them on TERM.
