@@ -103,6 +103,16 @@ def test_run_ends_all_ranks_when_one_fails(rampup_command):
     assert rampup_command("run", "--", "no-such-command").returncode == 2
 
 
+def test_two_processes_in_the_same_second_choose_different_folders(tmp_path):
+    choosing = (
+        "import time; from rampup.runs.folder import default_path;"
+        "time.strftime = lambda _: 'noon'; print(default_path('ncf', 'train'))"
+    )
+    first, second = (subprocess.check_output([sys.executable, "-c", choosing], cwd=tmp_path) for _ in range(2))
+    assert first != second
+    assert first.startswith(b"runs/ncf-train-noon")
+
+
 def test_two_jobs_at_once_on_one_read_only_data_folder_both_finish(alone, tmp_path, monkeypatch):
     (data := tmp_path / "data").mkdir()
     lines = [f"{user},{(7 * user + n * n) % 150},{n + 1}" for user in range(60) for n in range(6)]

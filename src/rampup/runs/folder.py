@@ -126,7 +126,8 @@ def default_path(workload: str, kind: str, label: str | None = None) -> Path:
     name = Path(workload).stem.strip("<>").replace(" ", "-").lower()
     if label:
         return Path("runs", f"{name}-{kind}-{label}")
-    stem = f"{name}-{kind}-{time.strftime('%Y%m%d-%H%M%S')}"
+    # The process id parts two commands that start together, before either has made its folder.
+    stem = f"{name}-{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     return next(
         path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}" if n > 1 else stem)).exists()
     )
