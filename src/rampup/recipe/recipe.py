@@ -17,7 +17,7 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    optimizer: Literal["sgd", "adam", "adamw", "lars", "lamb"] = "adam"
+    optimizer: Literal["sgd", "adam", "adamw", "lars", "lamb", "own"] = "adam"
     lr: Positive = 1e-3
     batch_size: Count = 64
     epochs: Positive = 1
@@ -41,6 +41,7 @@ class Recipe(BaseModel):
     compile: bool = False
     cuda_graphs: bool = False
     micro_batch_size: Count | None = None
+    batch_norm: Literal["synced", "local"] = "synced"
     devices: Count = 1
     nodes: Count = 1
     strategy: Literal["ddp", "fsdp", "dp"] = "ddp"
@@ -63,7 +64,7 @@ class Recipe(BaseModel):
         except ValidationError as error:
             raise InputError(_first_problem(error)) from None
 
-    @field_validator("optimizer", "lr_scaling", "decay", "precision", "strategy", mode="before")
+    @field_validator("optimizer", "lr_scaling", "decay", "precision", "batch_norm", "strategy", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else "none" if value is None else value
