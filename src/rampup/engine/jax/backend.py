@@ -26,7 +26,7 @@ from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metric
 from rampup.engine.failures import blaming_the_workload
 from rampup.engine.jax import trees
 from rampup.engine.jax.devices import one_of_each_rank
-from rampup.engine.jax.optimizers import build_optimizer, follows_steps
+from rampup.engine.jax.optimizers import build_optimizer, follows_steps, recipe_as_run
 from rampup.engine.jax.step import HALF_TYPES, Carried, Controls, Stepper, losses_and_state, total_and_weight
 from rampup.engine.job import Job
 from rampup.engine.loss_scale import LossScale
@@ -56,9 +56,9 @@ class JaxBackend:
         self._pulse.mark("building the model", excused=True)
         with blaming_the_workload("The model cannot be built."):
             params, state = _build(job)
-            stepper = Stepper(
-                job.workload, job.recipe, build_optimizer(job.workload, job.recipe, params), job.spec.seed
-            )
+            self.recipe = recipe_as_run(job, params)
+            optimizer = build_optimizer(job.workload, self.recipe, params)
+            stepper = Stepper(job.workload, self.recipe, optimizer, job.spec.seed)
             carried = Carried(params, state, stepper.optimizer(1.0).init(params), jnp.zeros(3))
         shardings = jax.tree.map(partial(trees.sharding_of, mesh=self._mesh, sharded=job.sharded), carried)
         whole = NamedSharding(self._mesh, PartitionSpec())
@@ -109,15 +109,19 @@ class JaxBackend:
         return []
 
     def choices(self) -> list[str]:
-        recipe, own = self._job.recipe, self._job.workload.optimizer is not None
+        recipe = self.recipe
         picks = [f"{self._mesh.size} x {self._device.platform} with JAX", recipe.precision, "a compiled step"]
         picks += [
-            "the workload's optimizer" if own else f"Optax's {recipe.optimizer}",
+            "the workload's optimizer" if recipe.optimizer == "own" else f"Optax's {recipe.optimizer}",
             *["sharded weights"] * self._job.sharded,
         ]
         notes = [f"Running on {', '.join(picks)}."]
         if idle := [key for key in _TORCH_ONLY if getattr(recipe, key)]:
             notes.append(f"Only PyTorch has a use for {' and '.join(idle)}, so nothing comes of that here.")
+        if ignored := [key for key in recipe.changes_from(self._job.recipe) if key != "optimizer"]:
+            notes.append(
+                f"The workload's optimizer ignores {' and '.join(ignored)}, so the run is without that change."
+            )
         if follows_steps(self._carried.optimizer):
             notes.append(
                 "Warning: the workload's optimizer has a schedule in steps, which fits only the prototype's batch size "

@@ -6,11 +6,41 @@ from typing import Any
 import jax
 import optax
 
+from rampup.engine.job import Job
 from rampup.errors import InputError
 from rampup.recipe import Recipe
+from rampup.runs.spec import RunSpec
 from rampup.workload import Workload
 
 AtRate = Callable[[Any], optax.GradientTransformation]
+
+# The recipe keys that reach a workload's own optimizer only if its function reads them.
+_HYPERPARAMETERS = ("momentum", "betas", "eps", "weight_decay", "trust")
+
+
+def recipe_as_run(job: Job, params: Any) -> Recipe:
+    """The job's recipe, with `own` for the workload's optimizer, and without the changes that this one ignores."""
+    workload, recipe = job.workload, job.recipe
+    if workload.optimizer is None:
+        if recipe.optimizer == "own":
+            raise InputError("optimizer=own needs Workload(optimizer=...). Give one, or name another such as adam.")
+        return recipe
+    if recipe.optimizer != "own" and (
+        _is_optimizer_asked_for(job.spec) or recipe.optimizer != workload.recipe.optimizer
+    ):
+        return recipe
+    recipe = recipe.replace(optimizer="own")
+    for key in _HYPERPARAMETERS:
+        unchanged = recipe.replace(**{key: getattr(workload.recipe, key)})
+        if unchanged == recipe or _program(workload, unchanged, params) != _program(workload, recipe, params):
+            continue
+        if key in job.spec.settings:
+            raise InputError(
+                f"The workload's optimizer(params, recipe) ignores {key}={getattr(recipe, key)}. "
+                f"Have it read recipe.{key}, or name one of rampup's, as in optimizer=adamw."
+            )
+        recipe = unchanged
+    return recipe
 
 
 def build_optimizer(workload: Workload, recipe: Recipe, params: Any) -> AtRate:
@@ -18,12 +48,31 @@ def build_optimizer(workload: Workload, recipe: Recipe, params: Any) -> AtRate:
 
     A workload's own optimizer is built at the prototype's rate, and its updates are scaled.
     """
-    if workload.optimizer is None or recipe.optimizer != workload.recipe.optimizer:
+    if recipe.optimizer != "own":
         return lambda factor: _named(recipe, recipe.peak_lr * factor)
-    own = workload.optimizer(params, recipe.replace(lr=workload.recipe.lr, lr_scaling="none"))
+    own = _own(workload, recipe, params)
+    return lambda factor: optax.chain(own, optax.scale(recipe.peak_lr / workload.recipe.lr * factor))
+
+
+def _is_optimizer_asked_for(spec: RunSpec) -> bool:
+    in_recipe = isinstance(spec.recipe, dict) and "optimizer" in spec.recipe and not getattr(spec, "as_declared", False)
+    return in_recipe or "optimizer" in spec.settings
+
+
+def _own(workload: Workload, recipe: Recipe, params: Any) -> optax.GradientTransformation:
+    assert workload.optimizer is not None
+    declared = workload.recipe
+    own = workload.optimizer(params, recipe.replace(optimizer=declared.optimizer, lr=declared.lr, lr_scaling="none"))
     if not isinstance(own, optax.GradientTransformation):
         raise InputError(f"optimizer(params, recipe) gave a {type(own).__name__}. Return an Optax transformation.")
-    return lambda factor: optax.chain(own, optax.scale(recipe.peak_lr / workload.recipe.lr * factor))
+    return own
+
+
+def _program(workload: Workload, recipe: Recipe, params: Any) -> str:
+    """The first update of the workload's optimizer as text, which has its constants. Nothing is computed."""
+    own = _own(workload, recipe, params)
+    first_update = jax.jit(lambda gradients, params: own.update(gradients, own.init(params), params))
+    return first_update.lower(params, params).as_text()
 
 
 def follows_steps(state: Any) -> bool:
@@ -49,3 +98,4 @@ def _named(recipe: Recipe, lr: Any) -> optax.GradientTransformation:
             return optax.lars(lr, decay, trust_coefficient=recipe.trust, momentum=recipe.momentum)
         case "lamb":
             return optax.lamb(lr, **adam, weight_decay=decay)
+    raise AssertionError(f"Optax has no optimizer {recipe.optimizer}.")
