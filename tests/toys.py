@@ -20,8 +20,8 @@ def classes(rows, seed, dtype=np.float64):
     return {"x": x.astype(dtype), "y": (x[:, 0] + x[:, 1] > 0).astype(np.int64) + (x[:, 2] > 0.5)}
 
 
-def network(dropout=0.0, batch_norm=False):
-    norm = nn.BatchNorm1d(16) if batch_norm else nn.Identity()
+def network(dropout=0.0, normed=False):
+    norm = nn.BatchNorm1d(16) if normed else nn.Identity()
     return nn.Sequential(nn.Linear(6, 16), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, 3))
 
 
@@ -45,14 +45,14 @@ LOSSES = {
 }
 
 
-def mlp(rows=240, valid_rows=0, form="rows", dropout=0.0, batch_norm=False, double=True, noise=0.0):
+def mlp(rows=240, valid_rows=0, form="rows", dropout=0.0, normed=False, double=True, noise=0.0):
     dtype = np.float64 if double else np.float32
 
     def jitter(batch, rng, training):
         return {**batch, "x": batch["x"] + noise * rng.normal(size=batch["x"].shape)}
 
     return rampup.Workload(
-        model=lambda: network(dropout, batch_norm).to(torch.float64 if double else torch.float32),
+        model=lambda: network(dropout, normed).to(torch.float64 if double else torch.float32),
         train=classes(rows, 0, dtype),
         valid=classes(valid_rows, 1, dtype) if valid_rows else None,
         loss=LOSSES[form],

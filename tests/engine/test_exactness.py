@@ -70,8 +70,8 @@ def test_a_step_with_no_weight_is_skipped(train):
     assert_close(run.weights, toys.network().double().state_dict())
 
 
-def test_filler_and_stray_rows_neither_crash_nor_move_batch_norm(train):
-    run = train("mlp", rows=26, batch_size=24, epochs=1, batch_norm=True, devices=4)
+def test_filler_and_stray_rows_neither_crash_nor_move_local_batch_norm(train):
+    run = train("mlp", rows=26, batch_size=24, epochs=1, normed=True, batch_norm="local", devices=4)
     assert (run["steps"], run.weights["1.num_batches_tracked"].item()) == (2, 1)
 
 

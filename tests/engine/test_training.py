@@ -25,7 +25,7 @@ def test_init_from_starts_where_another_run_ended(train):
     first = train("mlp")
     assert_close(train("mlp", seed=1, lr=1e-12, init_from=first.path).weights, first.weights)
     with pytest.raises(InputError, match="do not fit this model"):
-        train("mlp", batch_norm=True, init_from=first.path)
+        train("mlp", normed=True, init_from=first.path)
 
 
 @pytest.mark.parametrize(("name", "settings"), [("mlp", {"noise": 0.1}), ("tables", {"sparse": True, "fused": True})])

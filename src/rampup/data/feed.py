@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +18,7 @@ from rampup.data.parquet.advice import layout_warnings
 from rampup.data.parquet.source import Parquet
 from rampup.data.parquet.streaming import LaneReader
 from rampup.data.prefetch import prefetched
-from rampup.data.randomness import RowRandom, draws_globally, hashes, key, lent_generators
+from rampup.data.randomness import RowRandom, generator_positions, hashes, key, lent_generators
 from rampup.data.shards import Shards
 from rampup.data.sources import Collate, Items, Range, Source
 from rampup.errors import InputError
@@ -28,6 +27,7 @@ from rampup.world import World
 __all__ = ["Collate", "Feed", "Transform"]
 
 Transform = Callable[[Any, RowRandom, bool], Any]
+Item = TypeVar("Item")
 
 # Small batches are made or read several at a time.
 _MADE_ROWS = 4096
@@ -56,6 +56,13 @@ class _Pick(NamedTuple):
     real: int
 
 
+@dataclass
+class _Observed:
+    """What a transform's first call showed. It is never called just to find out."""
+
+    draws_globally: bool | None = None
+
+
 @dataclass(frozen=True)
 class Feed:
     """Reads shares. It holds no position, so any spans can be read at any time."""
@@ -72,6 +79,7 @@ class Feed:
     layout: Layout | None = None  # for Parquet that is streamed
     shards: Shards | None = None
     positions: range | None = None  # the part of each epoch that is used, if not all
+    _transform: _Observed = dataclasses.field(default_factory=_Observed, init=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.source if self.positions is None else self.positions)
@@ -92,9 +100,10 @@ class Feed:
             yield from self._mapped(self._read, picks)
 
     def alone(self) -> "Feed":
-        """For a cheap look at a few shuffled rows."""
+        """For a cheap look at a few shuffled rows. What workers would read is still not read in this process."""
         layout = self.layout and self.layout._replace(lanes=1)
-        return dataclasses.replace(self, world=World(), workers=0, pad_to=1, shuffle=True, layout=layout, shards=None)
+        changes: dict[str, Any] = {"workers": min(self.workers, 1), "pad_to": 1, "shuffle": True, "shards": None}
+        return dataclasses.replace(self, world=World(), layout=layout, **changes)
 
     def warnings(self) -> list[str]:
         if not (isinstance(self.source, Parquet) and self.shuffle and self.training):
@@ -105,13 +114,19 @@ class Feed:
         if isinstance(self.source, Parquet) and not (self.transform or self.collate):
             self.source.require_tensors()
 
-    @cached_property
+    def read_ahead(self, items: Iterator[Item], depth: int) -> Generator[Item, None, None]:
+        """Yields what `items` makes from this feed's shares, from a thread if the first shows that this is safe."""
+        yield from islice(items, 1)
+        if self.uses_global_generators:
+            yield from items
+        else:
+            with closing(prefetched(items, depth)) as ahead:
+                yield from ahead
+
+    @property
     def transform_draws_globally(self) -> bool:
-        """Found by trying it on a few rows."""
-        if (transform := self.transform) is None:
-            return False
-        (few,) = dataclasses.replace(self.alone(), transform=None).shares([Span(0, 0, min(4, len(self)))])
-        return draws_globally(lambda: transform(few.data, RowRandom(few.rows, 0, 0), self.training))
+        """As far as this process has seen. The transform's first call shows it."""
+        return bool(self._transform.draws_globally)
 
     @property
     def plans_ahead(self) -> bool:
@@ -124,8 +139,9 @@ class Feed:
 
     @property
     def uses_global_generators(self) -> bool:
-        """Whether reading reseeds this process's generators, and so must not run beside the model in a thread."""
-        return not self.workers and (self.decodes_rows or self.transform_draws_globally)
+        """Whether reading may reseed this process's generators, and so must not run beside the model in a thread."""
+        may_draw = self.transform is not None and self._transform.draws_globally is not False
+        return not self.workers and (self.decodes_rows or may_draw)
 
     # Which rows
 
@@ -179,7 +195,6 @@ class Feed:
             return map(function, tasks)
         from rampup.data.workers import read_in_workers
 
-        self.transform_draws_globally  # noqa: B018  Found once, and not in each worker.
         return read_in_workers(function, tasks, self.workers)
 
     def _finished(self, task: tuple[_Pick, Share]) -> Share:
@@ -189,11 +204,16 @@ class Feed:
         if self.transform is None:
             return Share(data, rows, real)
         rng = RowRandom(rows, key(self.seed, epoch, "transform"), batch)
-        if not self.transform_draws_globally:
+        if self._transform.draws_globally is False and not (self.workers or self.decodes_rows):
             return Share(self.transform(data, rng, self.training), rows, real)
         with lent_generators() as seed:  # Repeatable, though keyed on the share and not on the row.
             seed(key(self.seed, epoch, int(rows[0])))
-            return Share(self.transform(data, rng, self.training), rows, real)
+            if self._transform.draws_globally is not None:
+                return Share(self.transform(data, rng, self.training), rows, real)
+            before = generator_positions()
+            data = self.transform(data, rng, self.training)
+            self._transform.draws_globally = generator_positions() != before
+            return Share(data, rows, real)
 
     def _collated(self, data: Any, seeds: list[int]) -> Any:
         """Python, NumPy and torch are seeded anew for each row of a `Dataset`, so its augmentation is repeatable."""

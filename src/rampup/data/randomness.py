@@ -119,16 +119,8 @@ def lent_generators() -> Iterator[Callable[[int], None]]:
             torch.set_rng_state(saved[2])
 
 
-def draws_globally(action: Callable[[], object]) -> bool:
-    """Whether `action` draws from the global generator of Python, NumPy or torch."""
-
-    def next_draws() -> tuple[object, ...]:
-        torch = sys.modules.get("torch")
-        return random.random(), np.random.random(), torch and torch.rand(()).item()
-
-    with lent_generators() as seed:
-        seed(0)
-        undisturbed = next_draws()
-        seed(0)
-        action()
-        return next_draws() != undisturbed
+def generator_positions() -> tuple[object, ...]:
+    """A value that changes with every draw from the global generator of Python, NumPy or torch."""
+    torch = sys.modules.get("torch")
+    _, words, *place = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), place, torch and torch.get_rng_state().numpy().tobytes()

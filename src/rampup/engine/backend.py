@@ -1,13 +1,15 @@
 """What the loop asks of a framework."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rampup.data.batch import Share
 from rampup.data.feed import Feed
 from rampup.data.order import Span
+from rampup.engine.scalars import Scalar
+from rampup.recipe import Recipe
 from rampup.recipe.schedule import Step
 from rampup.runs.results import Profile
 from rampup.workload import Pooled
@@ -29,6 +31,8 @@ class Sum(NamedTuple):
 class Backend(Protocol):
     """A model and its optimizer on one rank. All ranks must call the same methods in the same order."""
 
+    recipe: Recipe  # as it really runs, with the kind and the settings of a workload's own optimizer
+    shapes: dict[str, tuple[int, ...]]  # of the whole parameters, as `model()` built them; a lazy one's is ()
     skipped_steps: int
 
     @property
@@ -68,7 +72,7 @@ class Backend(Protocol):
 
     def evaluating(self) -> AbstractContextManager[None]: ...
 
-    def measure(self, metrics: Callable[[Any, Any], Any], share: Share) -> dict[str, Sum | Pooled]:
+    def measure(self, metrics: Callable[[Any, Any], Any], share: Share) -> Mapping[str, Sum | Pooled | Scalar]:
         """The metrics of a share's real rows, within `evaluating`. Pooled columns are NumPy arrays."""
 
     def model_output(self) -> Callable[..., Any]:
@@ -83,7 +87,10 @@ class Backend(Protocol):
         """A sample, since the last call, of the part of a step in which this rank waits for no other."""
 
     def weights(self) -> dict[str, Any]:
-        """A copy of this rank's part of the weights: all of them, unless they are sharded."""
+        """A copy of this rank's part of the weights: all of them, unless they are sharded.
+
+        They are as a fresh model would hold them. An entry that is no tensor holds other state of the model's.
+        """
 
     def own_part(self, weights: dict[str, Any]) -> dict[str, Any]:
         """The same kind of copy, of whole weights from a file."""

@@ -8,7 +8,7 @@ import torch
 
 from rampup.engine.backend import Backend
 from rampup.engine.job import Job
-from rampup.engine.torch import hardware
+from rampup.engine.torch import hardware, rehearsal
 from rampup.engine.torch.backend import TorchBackend
 from rampup.engine.torch.ranks import Ranks
 from rampup.extras import require
@@ -32,6 +32,11 @@ def framework_of(workload: Workload) -> Framework:
     from rampup.engine.jax.backend import JaxBackend
 
     return Framework(JaxBackend, lambda _: hardware.CPU, devices.joined, devices.describe_machine)
+
+
+def rehearse(job: Job) -> list[str]:
+    """Tries the workload on a few rows, apart from the run. Raises `InputError` for a mistake, and returns notes."""
+    return [] if job.workload.is_jax else rehearsal.rehearse(job)
 
 
 def open_backend(job: Job, noiseless: bool = False) -> Backend:

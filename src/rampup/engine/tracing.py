@@ -2,10 +2,14 @@
 
 import math
 from contextlib import closing
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from rampup.data.randomness import hashes
 from rampup.engine.evaluation import evaluate, quality_metrics
-from rampup.engine.frameworks import open_backend
+from rampup.engine.frameworks import open_backend, rehearse
 from rampup.engine.job import Job
 from rampup.engine.loop import take_steps
 from rampup.engine.torch.storage import save_weights
@@ -14,6 +18,7 @@ from rampup.runs.results import Trace
 
 
 def trace(job: Job) -> Trace:
+    rehearse(job)
     backend = open_backend(job, noiseless=True)
     initial = backend.on_host(backend.weights())
     rows, losses, norms = [], [], []
@@ -29,10 +34,24 @@ def trace(job: Job) -> Trace:
     result = Trace(row_checksums=rows, losses=losses, gradient_norms=norms, metrics=metrics)
     final = backend.on_host(backend.weights())
     if job.world.rank == 0:
-        moved = {name: (final[name] - initial[name]).float() for name in final if final[name].is_floating_point()}
-        save_weights(job.folder.model, moved)
+        save_weights(job.folder.model, _updates(initial, final))
         result.write(job.folder.result)
     return result
+
+
+def _updates(initial: dict[str, Any], final: dict[str, Any]) -> dict[str, Any]:
+    """How far each dense tensor of real or complex numbers has moved. A lazy module's count from 0."""
+    updates = {}
+    for name, after in final.items():
+        if (
+            isinstance(after, Tensor)
+            and after.layout == torch.strided
+            and (after.is_floating_point() or after.is_complex())
+        ):
+            before = initial.get(name)
+            moved = after - before if isinstance(before, Tensor) and before.shape == after.shape else after
+            updates[name] = (torch.view_as_real(moved) if moved.is_complex() else moved).float()
+    return updates
 
 
 def _checksum(job: Job, step: Step) -> int:

@@ -7,6 +7,7 @@ def at_batch_size(recipe: Recipe, batch_size: int) -> Recipe:
     """`recipe` at a new batch size, with the rate that its optimizer's rule suggests.
 
     SGD and LARS scale the rate linearly (Goyal et al. 2017); the Adam family by the square root (Malladi et al. 2022).
+    A workload's own optimizer gets the square root too, as the more careful of the two.
     """
     growth = batch_size / recipe.batch_size
     factor = growth if recipe.optimizer in ("sgd", "lars") else growth**0.5

@@ -38,7 +38,7 @@ class Check(Stored):
 
 
 def check(spec: RunSpec, folder: RunFolder, runner: Runner) -> Check:
-    """Dropout is off and batch norm frozen, since they differ by design. The precision is fp32 unless one is set."""
+    """Random draws are off and local batch norm frozen, since they differ by design. The default precision is fp32."""
     settings = {"max_steps": STEPS, "precision": "fp32", **spec.settings}
     runs = [RunFolder(folder.path / name) for name in ("one", "many")]
     ranks = spec.devices * spec.nodes

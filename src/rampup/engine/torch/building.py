@@ -1,6 +1,12 @@
 """A fresh model from the workload."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from rampup.engine.failures import blaming_the_workload
 from rampup.engine.job import Job
@@ -10,7 +16,7 @@ from rampup.errors import InputError
 _USED = "_trained_by_rampup"
 
 
-def build_model(job: Job) -> nn.Module:
+def build_model(job: Job, device: torch.device) -> nn.Module:
     """The same seed gives the model that `torch.manual_seed(seed)` gives in the user's own script."""
     seed_all(job.spec.seed)
     with blaming_the_workload("The model cannot be built."):
@@ -20,19 +26,34 @@ def build_model(job: Job) -> nn.Module:
             f"model() gave a {type(model).__name__}. It must build a torch.nn.Module. For JAX, the loss takes "
             "(params, state, batch, key); for Keras, use rampup.from_keras."
         )
-    if not model.training:  # As from `from_pretrained`. A part that the user froze in a training model stays frozen.
-        model.train()
     _require_fresh(model)
+    if lazy := [
+        each for each in model.modules() if isinstance(each, LazyModuleMixin) and each.has_uninitialized_params()
+    ]:
+        _continue_the_seed(lazy, device)
     return model
 
 
-def trained_in_eval_mode(model: nn.Module) -> str | None:
-    """The name of a part with weights to train and dropout that is off, as a wrapped `from_pretrained` model has."""
-    for name, part in model.named_modules():
-        idle = not part.training and any(isinstance(each, nn.Dropout) and not each.training for each in part.modules())
-        if idle and any(each.requires_grad for each in part.parameters()):
-            return str(name)
-    return None
+def _continue_the_seed(lazy: list[Any], device: torch.device) -> None:
+    """Lazy modules draw their weights from where `model()` left the generator, and so alike on every rank."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    state = generator.get_state()
+
+    def seeded(module: Any, initialize: Callable[..., None]) -> Callable[..., None]:
+        @wraps(initialize)
+        def initialize_from_seed(*args: Any, **kwargs: Any) -> None:
+            nonlocal state
+            del module.initialize_parameters
+            of_the_step = generator.get_state()
+            generator.set_state(state)
+            initialize(*args, **kwargs)
+            state = generator.get_state()
+            generator.set_state(of_the_step)
+
+        return initialize_from_seed
+
+    for module in lazy:
+        module.initialize_parameters = seeded(module, module.initialize_parameters)
 
 
 def _require_fresh(model: nn.Module) -> None:

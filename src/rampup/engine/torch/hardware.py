@@ -7,16 +7,16 @@ import re
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
 from rampup.data.randomness import lent_generators
+from rampup.engine.torch import flags
 from rampup.errors import InputError, UnsupportedError
 from rampup.recipe import Recipe
 from rampup.runs.results import Machine
@@ -48,8 +48,8 @@ def native_precisions(device: torch.device) -> list[str]:
     """The precisions that the hardware has instructions for, the preferred one last."""
     if device.type == "cuda":
         return gpu_precisions(torch.cuda.get_device_capability(device)[0])
-    flags = set(_cpu_info("flags|Features").split())
-    return ["fp32", "bf16"] if flags & {"avx512_bf16", "amx_bf16", "bf16"} else ["fp32"]
+    features = set(_cpu_info("flags|Features").split())
+    return ["fp32", "bf16"] if features & {"avx512_bf16", "amx_bf16", "bf16"} else ["fp32"]
 
 
 def gpu_precisions(generation: int) -> list[str]:
@@ -71,12 +71,22 @@ def choose_precision(precision: str, machine: Machine, natively: bool = False) -
     return precision
 
 
-def apply_settings(recipe: Recipe, world: World, device: torch.device) -> None:
+def apply_settings(recipe: Recipe, world: World, device: torch.device, native: bool = False) -> None:
+    """Sets what the recipe asks for, and leaves the rest as the user has it. With `native`, fp32 means no TF32."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    torch.set_num_threads(recipe.threads or min(_DEFAULT_THREADS, world.cores))
-    torch.backends.cudnn.benchmark = recipe.fused
-    set_tf32(recipe.precision != "fp32" and "tf32" in native_precisions(device))
+    for flag in flags.ALL:
+        flag.release()
+    threads = torch.get_num_threads()
+    if threads == _DEFAULT_THREADS or world.size > 1:  # Torch's default knows nothing of other ranks or of Slurm.
+        threads = min(threads, world.cores)
+    flags.THREADS.override(lambda: torch.set_num_threads(recipe.threads or threads))
+    if recipe.fused and not any(flags.DETERMINISM.read()):
+        flags.AUTOTUNER.override(lambda: flags.AUTOTUNER.write(True))
+    if recipe.precision != "fp32" and "tf32" in native_precisions(device):
+        flags.TF32.override(lambda: flags.set_tf32(True))
+    elif native:
+        flags.TF32.override(lambda: flags.set_tf32(False))
     if recipe.strategy == "fsdp" and world.size > 1 and _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**20)  # Or the blocks that are gathered and freed would stay as holes.
     elif recipe.fused and _GLIBC:
@@ -85,36 +95,14 @@ def apply_settings(recipe: Recipe, world: World, device: torch.device) -> None:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
-def set_tf32(allowed: bool) -> None:
-    """PyTorch leaves TF32 on for convolutions unless told otherwise, so both switches are set."""
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    torch.backends.cudnn.allow_tf32 = allowed
-
-
-@contextmanager
-def tf32_off() -> Iterator[None]:
-    backends: Any = torch.backends
-    try:
-        before = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
-    except RuntimeError:  # They cannot be read once the user has set the newer `fp32_precision`.
-        before = backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.conv.fp32_precision == "tf32"
-    set_tf32(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
-
-
 @contextmanager
 def settings_restored(device: torch.device) -> Iterator[None]:
-    """Leaves the caller's threads, TF32 switches and generators as they were. The allocator cannot be put back."""
-    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    try:
-        with tf32_off(), lent_generators(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    """Leaves the caller's flags and generators as they were. The allocator cannot be put back."""
+    with ExitStack() as stack:
+        for flag in flags.ALL:
+            stack.enter_context(flag.restored())
+        with lent_generators(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.benchmark = benchmark
 
 
 def seed_all(seed: int) -> None:

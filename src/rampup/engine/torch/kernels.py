@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 # Below these sizes, PyTorch's own kernels are as fast.
 _FEW_IDS = 1024
@@ -50,7 +51,8 @@ def _will_be_recomputed() -> bool:
 
 def _dropout(values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """PyTorch draws a whole number for each element, on one thread. Here 16 bits decide, so `p` is exact to 1e-5."""
-    if not training or not 0 < p < 0.999 or values.is_nested or values.numel() < _FEW_ELEMENTS:
+    usual = training and 0 < p < 0.999 and not values.is_nested and values.numel() >= _FEW_ELEMENTS
+    if not usual or is_in_torch_dispatch_mode():  # `check` makes torch's draws constant, and would miss these.
         return F.dropout(values, p, training, inplace)
     words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-values.numel() // 4))
     kept = words.view(np.uint16)[: values.numel()] >= round(p * 2**16)

@@ -1,55 +1,103 @@
-"""The parts of a model whose result depends on chance, or on which rows share a device."""
+"""Taking chance out of a model, so that its result does not depend on which rows share a device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rampup.engine.torch.attributes import replaced
+from rampup.engine.torch.batch_norm import batch_norm_frozen
+from rampup.engine.torch.sharding import whole
+
+# What a uniform and a normal draw become. Any values would do that leave no term of a loss at 0.
+_UNIFORM, _NORMAL = 0.75, 0.5
+# A gradient under this many roundings of the largest one is rounding itself. A guess with room on both sides.
+_ROUNDINGS = 100
+
+
+def has_dropout(model: nn.Module) -> bool:
+    return any(isinstance(module, _DropoutNd) for module in model.modules()) or any(_drop_rates(model))
 
 
 @contextmanager
-def batch_norm_frozen(model: nn.Module) -> Iterator[None]:
-    """Batch norm uses its running statistics and does not move them."""
-    norms = (module for module in model.modules() if isinstance(module, _BatchNorm) or hasattr(module, "moving_mean"))
-    with _set((norm, "training" if isinstance(norm, _BatchNorm) else "_trainable", False) for norm in norms):  # Keras's
-        yield
-
-
-@contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module is in the mode it had, so a part that the user froze stays frozen."""
-    with _set((module, "training", module.training) for module in model.modules()):
-        model.eval()
+def without_draws(model: nn.Module) -> Iterator[None]:
+    """No dropout, and other draws are constants. The model stays in training mode, which its loss may depend on."""
+    with replaced((module, name, 0.0) for module, name in _drop_rates(model)), _ConstantDraws():
         yield
 
 
 @contextmanager
 def without_noise(model: nn.Module) -> Iterator[None]:
-    """No dropout and frozen batch norm, while the model stays in training mode, which its loss may depend on."""
-    rates = [
-        (module, name, 0.0)
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, float) and 0 < value < 1 and _is_drop_rate(module, name)
-    ]
-    with _set(rates), batch_norm_frozen(model):
+    """As `without_draws`, with batch norm frozen too."""
+    with without_draws(model), batch_norm_frozen(model):
         yield
 
 
-def _is_drop_rate(module: nn.Module, name: str) -> bool:
-    drops = isinstance(module, _DropoutNd) or any(word in type(module).__name__ for word in ("Stochastic", "Dropout"))
-    return "drop" in name or (drops and name in ("p", "rate"))
+def zero_rounding_gradients(parameters: Iterable[Tensor]) -> None:
+    """Zeroes each gradient that is nothing but rounding, as a bias's is before batch norm. Adam would magnify it."""
+    gradients = [each.grad for each in parameters if each.grad is not None and each.numel() and not each.grad.is_sparse]
+    sizes = [float(whole(gradient.abs().max())) for gradient in gradients]
+    for gradient, size in zip(gradients, sizes, strict=True):
+        if size < _ROUNDINGS * torch.finfo(torch.float32).eps * max(sizes):
+            gradient.zero_()
 
 
-@contextmanager
-def _set(changes: Iterable[tuple[nn.Module, str, object]]) -> Iterator[None]:
-    before = []
-    for module, name, value in changes:
-        before.append((module, name, getattr(module, name)))
-        setattr(module, name, value)
-    try:
-        yield
-    finally:
-        for module, name, value in before:
-            setattr(module, name, value)
+def _drop_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    for module in model.modules():
+        kind = type(module).__name__
+        drops = isinstance(module, _DropoutNd) or "Stochastic" in kind or "Dropout" in kind
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and 0 < value < 1 and ("drop" in name or (drops and name in ("p", "rate"))):
+                yield module, name
+
+
+class _ConstantDraws(TorchDispatchMode):
+    """Every element of a random tensor gets the same draw. Permutations stay, since they mix rows."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return result
+        schema = func._schema.arguments
+        given = {each.name: each.default_value for each in schema}
+        given |= {each.name: value for each, value in zip(schema, args, strict=False)} | (kwargs or {})
+        name = func.overloadpacket.__name__.strip("_").removesuffix("_like")
+        if name == "native_dropout" and given["train"] is not False and given["p"] < 1:
+            return given["input"] / (1 - given["p"]), torch.ones_like(result[1])
+        if (constant := _constant(name, given)) is not None:
+            result.copy_(torch.as_tensor(constant))
+        return result
+
+
+def _constant(operation: str, given: dict[str, Any]) -> Any:
+    match operation:
+        case "randn" | "normal":
+            return given.get("mean", 0) + _NORMAL * given.get("std", 1)
+        case "rand" | "uniform":
+            return (1 - _UNIFORM) * given.get("from", 0) + _UNIFORM * given.get("to", 1)
+        case "randint":
+            return int((1 - _UNIFORM) * given.get("low", 0) + _UNIFORM * (given["high"] - 1))
+        case "bernoulli":  # Where each element has a chance of its own, the likelier outcome.
+            chance = given.get("p", given["self"])
+            return chance > 0.5 if isinstance(chance, Tensor) else chance > 0
+        case "multinomial":
+            return given["self"].topk(1 if given["replacement"] else given["num_samples"]).indices
+        case "exponential" | "cauchy" | "log_normal" | "geometric":
+            return 1
+        case "poisson" | "standard_gamma":
+            return given["self"]
+        case "sample_dirichlet":
+            return given["self"] / given["self"].sum(-1, keepdim=True)
+    return None
+
+
+def in_eval_mode(model: nn.Module) -> Any:  # TEMP
+    from rampup.engine.torch import modes
+
+    return modes.in_eval_mode(model)

@@ -1,64 +1,182 @@
-"""The optimizer that a recipe or a workload asks for."""
+"""The optimizer that a recipe or a workload asks for, and the recipe that it really runs."""
 
-import math
-from typing import Any
+import inspect
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from torch import nn, optim
 
+from rampup.engine.failures import blaming_the_workload
 from rampup.engine.torch.layerwise import Lamb, Lars
 from rampup.errors import InputError
 from rampup.recipe import Recipe
+from rampup.runs.spec import RunSpec
+from rampup.wording import settings_text
 from rampup.workload import Workload
 
-_FUSABLE = (optim.Adam, optim.AdamW, optim.SGD)
+_KINDS = {optim.SGD: "sgd", optim.Adam: "adam", optim.AdamW: "adamw"}
 _HYPERPARAMETERS = ("momentum", "betas", "eps", "weight_decay")
+_SETTINGS = ("optimizer", "lr", *_HYPERPARAMETERS)
+# A group's keys that choose an implementation, or that the optimizer's name implies.
+_MACHINERY = ("fused", "foreach", "capturable", "differentiable", "decoupled_weight_decay")
 _SCHEDULER = "A scheduler goes in schedule=rampup.from_scheduler(...)."
+IN_THE_MODULE = "Make them part of the module that model() returns, and have the loss take them from there."
 
 
-def build_optimizer(workload: Workload, recipe: Recipe, model: nn.Module) -> optim.Optimizer:
-    """Every group's `lr` is its peak rate.
+class Built(NamedTuple):
+    optimizer: optim.Optimizer  # Every group's `lr` is its peak rate.
+    recipe: Recipe  # as it really runs
+    notes: list[str]
+    is_users: bool = False
 
-    A workload's own optimizer is built at the prototype's rate and then scaled, so it makes no difference whether it
-    reads `recipe.lr` or has its rates written in. If the recipe names another optimizer, that one takes over the
-    user's groups with their rates and weight decay. Other changes to the recipe are set on every group, except that a
-    group without weight decay stays without.
-    """
-    if workload.optimizer is None:
-        optimizer = _named(recipe, [{"params": [each for each in model.parameters() if each.requires_grad]}])
+
+def asked_for(spec: RunSpec) -> set[str]:
+    """The recipe keys that were given for this run, and so hold even where they equal the workload's recipe."""
+    from_file = spec.recipe if isinstance(spec.recipe, dict) and not spec.as_declared else {}
+    return {*spec.settings, *from_file}
+
+
+def build_optimizer(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str] = ()) -> Built:
+    """The recipe's optimizer, or the workload's own with the settings that are `asked` for or that `recipe` changes."""
+    if workload.optimizer is not None:
+        built = _own(workload, recipe, model, asked)
+    elif recipe.optimizer == "own":
+        raise InputError("optimizer=own needs a workload with optimizer=. Choose sgd, adam, adamw, lars or lamb.")
     else:
-        prototype = workload.recipe
-        optimizer = workload.optimizer(model, recipe.replace(lr=prototype.lr, lr_scaling="none"))
-        if not isinstance(optimizer, optim.Optimizer):
-            kind = type(optimizer).__name__
-            raise InputError(f"optimizer(model, recipe) gave a {kind}. Return one torch optimizer. {_SCHEDULER}")
-        if any("initial_lr" in group for group in optimizer.param_groups):
-            raise InputError(f"optimizer(model, recipe) attaches a scheduler, which nothing would step. {_SCHEDULER}")
-        if recipe.optimizer != prototype.optimizer:
-            kept = ("params", "lr", "weight_decay")
-            optimizer = _named(
-                recipe, [{key: old[key] for key in kept if key in old} for old in optimizer.param_groups]
-            )
-        for group in optimizer.param_groups:
-            group["lr"] *= recipe.peak_lr / prototype.lr
-            for key, value in recipe.changes_from(prototype).items():
-                if key in _HYPERPARAMETERS and key in group and (group[key] or key != "weight_decay"):
-                    group[key] = value
-    if recipe.fused and type(optimizer) in _FUSABLE:
-        for group in optimizer.param_groups:
-            if all(each.is_floating_point() for each in group["params"]):
+        built = Built(_named(recipe, [{"params": list(model.parameters())}]), recipe, [])
+    if recipe.fused and type(built.optimizer) in _KINDS:
+        for group in built.optimizer.param_groups:
+            if all(each.is_floating_point() for each in group["params"] if each.requires_grad):
                 group.update(fused=True, foreach=None)
+    return built
+
+
+def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str]) -> Built:
+    """It is first built as for the prototype and read, so it may use the recipe or have its settings written in."""
+    declared = workload.recipe
+    given = recipe.replace(**{key: getattr(declared, key) for key in _SETTINGS}, lr_scaling="none")
+    optimizer = _from_workload(workload, model, given)
+    real = _read(optimizer, given)
+    wanted = {
+        key: getattr(recipe, key) for key in _SETTINGS if key in asked or getattr(recipe, key) != getattr(given, key)
+    }
+    if "lr" in wanted and "lr" not in asked and real["lr"] != declared.lr:
+        wanted["lr"] = real["lr"] * recipe.lr / declared.lr
+    if wanted.get("optimizer") == "own":
+        del wanted["optimizer"]
+    changes = {key: value for key, value in wanted.items() if key != "lr" and value != real[key]}
+    if changes:  # The workload may give a setting to some of its groups only.
+        optimizer = _from_workload(workload, model, given := given.replace(**changes))
+        real = _read(optimizer, given)
+    replacing = wanted.get("optimizer", real["optimizer"]) != real["optimizer"]
+    foreign = _foreign_keys(optimizer) if replacing else ()
+    running = recipe.replace(**real | {key: getattr(declared, key) for key in foreign} | wanted)
+    notes = _adjust(optimizer, real, running, changes.keys() - set(foreign))
+    if not replacing:
+        return Built(optimizer, running, notes, is_users=True)
+    successor, note = _successor(optimizer, running, foreign)
+    return Built(successor, running, [*notes, note])
+
+
+def _from_workload(workload: Workload, model: nn.Module, recipe: Recipe) -> optim.Optimizer:
+    assert workload.optimizer is not None
+    with blaming_the_workload("The optimizer cannot be built."):
+        optimizer = workload.optimizer(model, recipe)
+    kind = type(optimizer).__name__
+    if not isinstance(optimizer, optim.Optimizer):
+        raise InputError(f"optimizer(model, recipe) gave a {kind}. Return one torch optimizer. {_SCHEDULER}")
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        raise InputError(f"optimizer(model, recipe) attaches a scheduler, which nothing would step. {_SCHEDULER}")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise InputError(f"The optimizer {kind} needs a closure, and a step computes its loss once. Choose another.")
+    if callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None)):
+        raise InputError(
+            f"The optimizer {kind} swaps the weights in its own train() and eval(), which rampup does not call. "
+            "Choose another, with the recipe's warmup and decay."
+        )
+    inside = {id(parameter) for parameter in model.parameters()}
+    outside = [each for group in optimizer.param_groups for each in group["params"] if id(each) not in inside]
+    if outside:
+        raise InputError(
+            f"The optimizer has {len(outside)} parameter(s) outside the model, the first of shape "
+            f"{tuple(outside[0].shape)}, which would be neither saved nor shared between ranks. {IN_THE_MODULE}"
+        )
     return optimizer
 
 
-def disagreements(recipe: Recipe, optimizer: optim.Optimizer) -> dict[str, Any]:
-    """What a workload's own optimizer has, where no group of it has what the recipe says."""
-    kind, groups = type(optimizer).__name__.lower(), optimizer.param_groups
-    found: dict[str, Any] = {"optimizer": kind} if type(optimizer) in _FUSABLE and kind != recipe.optimizer else {}
-    for key, said in {"lr": recipe.peak_lr, "momentum": recipe.momentum, "weight_decay": recipe.weight_decay}.items():
-        values = [float(group[key]) for group in groups if group.get(key) is not None]
-        if values and not any(math.isclose(value, said) for value in values):
-            found[key] = max(values)
+def _read(optimizer: optim.Optimizer, given: Recipe) -> dict[str, Any]:
+    """The optimizer's settings as a recipe has them. Of groups that differ, one with the `given` value speaks."""
+    groups = optimizer.param_groups
+    kind = "own" if "step" in vars(optimizer) else _KINDS.get(type(optimizer), "own")
+    if kind == "adam" and all(group.get("decoupled_weight_decay") for group in groups):
+        kind = "adamw"
+    found = {key: getattr(given, key) for key in _SETTINGS} | {"optimizer": kind}
+    for key in ("lr", *_HYPERPARAMETERS):
+        values = [value for group in groups if (value := _setting(group, key)) is not None]
+        if key == "weight_decay":
+            values = [value for value in values if value] or values
+        if values and found[key] not in values:
+            default = _setting(getattr(optimizer, "defaults", {}), key)
+            found[key] = default if default in values else max(values)
     return found
+
+
+def _setting(group: dict[str, Any], key: str) -> Any:
+    """None if the group has no such value as a recipe can hold."""
+    with suppress(KeyError, TypeError, ValueError, InputError):
+        value = tuple(map(float, group[key])) if key == "betas" else float(group[key])
+        return getattr(Recipe(**{key: value}), key)
+    return None
+
+
+def _adjust(optimizer: optim.Optimizer, real: dict[str, Any], recipe: Recipe, changed: Collection[str]) -> list[str]:
+    """Rates and weight decays keep their proportions. A group with a momentum, betas or eps of its own keeps that."""
+    notes = []
+    for number, group in enumerate(optimizer.param_groups):
+        if group.get("lr") is None and recipe.peak_lr != real["lr"]:
+            raise InputError(f"The optimizer {type(optimizer).__name__} has no rate to change. Leave lr as it is.")
+        for key in ("lr", *(key for key in _HYPERPARAMETERS if key in changed)):
+            old, new = _setting(group, key), recipe.peak_lr if key == "lr" else getattr(recipe, key)
+            if old is None or new == real[key]:
+                continue
+            if old == real[key]:
+                group[key] = new
+            elif key in ("lr", "weight_decay"):
+                group[key] = old * (new / real[key])
+            else:
+                notes.append(f"Group {number} of the workload's optimizer keeps its own {key}, {old}.")
+    return notes
+
+
+def _foreign_keys(optimizer: optim.Optimizer) -> list[str]:
+    """The settings that mean something else in this optimizer than in any of the recipe's, as RMSprop's eps does."""
+    like_adam = all(_setting(group, "betas") for group in optimizer.param_groups)
+    return [*([] if like_adam else ["betas", "eps"]), *([] if isinstance(optimizer, optim.SGD) else ["momentum"])]
+
+
+def _successor(old: optim.Optimizer, recipe: Recipe, foreign: Collection[str]) -> tuple[optim.Optimizer, str]:
+    """The recipe's optimizer with the groups, settings and hooks of `old`, and a note on what it cannot take over."""
+    new = _named(recipe, [{"params": group["params"]} for group in old.param_groups])
+    lost = {}
+    for before, after in zip(old.param_groups, new.param_groups, strict=True):
+        for key, value in before.items():
+            if key == "params" or key in _MACHINERY or value is None:
+                continue
+            if key not in foreign and (key in new.defaults or key not in getattr(old, "defaults", {})):
+                after[key] = value
+            elif value:
+                lost[key] = value
+    name = type(old).__name__
+    if "maximize" in lost:
+        raise InputError(f"The workload's {name} has maximize=True, which {recipe.optimizer} lacks. Negate the loss.")
+    for hook in getattr(old, "_optimizer_step_pre_hooks", {}).values():
+        new.register_step_pre_hook(hook)
+    for hook in getattr(old, "_optimizer_step_post_hooks", {}).values():
+        new.register_step_post_hook(hook)
+    without = f" It has no use for {settings_text(lost)}." if lost else ""
+    return new, f"{type(new).__name__} takes the place of the workload's {name}, with its groups and hooks.{without}"
 
 
 def _named(recipe: Recipe, groups: list[dict[str, Any]]) -> optim.Optimizer:
@@ -72,5 +190,39 @@ def _named(recipe: Recipe, groups: list[dict[str, Any]]) -> optim.Optimizer:
             return optim.AdamW(groups, lr, recipe.betas, recipe.eps, decay)
         case "lars":
             return Lars(groups, lr, recipe.momentum, decay, recipe.trust)
-        case "lamb":
-            return Lamb(groups, lr, recipe.betas, recipe.eps, decay)
+    return Lamb(groups, lr, recipe.betas, recipe.eps, decay)
+
+
+class Rates:
+    """Follows the schedule. A rate that the optimizer or a hook has set itself is scaled from there on."""
+
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._peaks = [_rate(group) for group in optimizer.param_groups]
+        self._factor = 1.0
+
+    def scale(self, factor: float) -> None:
+        if factor == self._factor:
+            return
+        for number, (group, peak) in enumerate(zip(self._optimizer.param_groups, self._peaks, strict=True)):
+            if peak is None:
+                raise InputError("The workload's optimizer has no rate for a schedule to change. Leave that out.")
+            if self._factor and (rate := _rate(group)) is not None and rate != peak * self._factor:
+                peak = self._peaks[number] = rate / self._factor
+            group["lr"] = peak * factor
+        self._factor = factor
+
+    def state(self) -> dict[str, Any]:
+        return {"peaks": self._peaks, "factor": self._factor}
+
+    def resume(self, state: dict[str, Any] | None) -> None:
+        """Call it once the optimizer is loaded. Format 1 has no such state, so there the rates start at their peaks."""
+        if state:
+            self._peaks, self._factor = state["peaks"], state["factor"]
+            return
+        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak
+
+
+def _rate(group: dict[str, Any]) -> float | None:
+    return None if group.get("lr") is None else float(group["lr"])

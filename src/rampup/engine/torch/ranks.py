@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,15 +13,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.nn.parameter import is_lazy
 
 from rampup.errors import InputError, RunError
 from rampup.launch.meeting import LOOPBACK, WAIT_SECONDS, loopback_interface, torch_address
 from rampup.world import World, number
 
-__all__ = ["Ranks", "Store", "connect", "joined"]
+__all__ = ["Ranks", "Store", "connect", "is_expanded", "joined"]
 
 _WAIT = timedelta(seconds=WAIT_SECONDS)
 _NO_TIMEOUT = timedelta(days=7)  # The watchdog ends a stall, since it can say whose fault it is.
+_MESSAGE_BYTES = 250 * 2**20  # DDP's own
 _connections = itertools.count()
 
 Value = TypeVar("Value")
@@ -51,9 +54,32 @@ class Ranks:
         return tensors
 
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
-        if self.size > 1:
-            for tensor in tensors:
-                dist.broadcast(tensor.detach(), src=0)
+        """Gives all ranks the values of rank 0's dense tensors, in a few large messages as DDP does."""
+        dense = [each.data for each in tensors if each.layout == torch.strided and not is_lazy(each)]
+        if self.size > 1 and dense:
+            dist._broadcast_coalesced(dist.group.WORLD, dense, _MESSAGE_BYTES, 0)
+
+    def copy_buffers_from_first(self, model: torch.nn.Module) -> None:
+        """A buffer whose shape differs between the ranks, as a cache that grows with the rows may, stays their own."""
+        if self.size == 1:
+            return
+        buffers = {name: buffer for name, buffer in model.named_buffers() if not is_lazy(buffer)}
+        forms = [f"{name} {buffer.shape} {buffer.dtype}" for name, buffer in buffers.items()]
+        checksum = zlib.crc32(" ".join(forms).encode())
+        extremes = torch.tensor([checksum, -checksum], device=self.device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        common = set(forms) if extremes.sum() == 0 else set(forms).intersection(*self.gather(forms))
+        self.copy_from_first(
+            buffer
+            for form, buffer in sorted(zip(forms, buffers.values(), strict=True), key=lambda pair: pair[0])
+            if form in common and not is_expanded(buffer)
+        )
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether several elements share their memory, so that nothing can be copied in."""
+    strides = tensor.stride() if tensor.layout == torch.strided else ()
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, strides, strict=False))
 
 
 def connect(world: World, listener: socket | None = None) -> Store | None:

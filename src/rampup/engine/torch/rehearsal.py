@@ -1,89 +1,88 @@
-"""A few rows through the loss and the metrics before training, so that a mistake shows at once."""
+"""A few rows through the loss and the metrics before training, so that a mistake shows at once.
 
-import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+It runs in a forked process, on a model of its own. It can refuse a run, but has no say in how one goes.
+"""
+
+import dataclasses
+from contextlib import AbstractContextManager
 
 import torch
 
 from rampup.data.feed import Feed
-from rampup.engine.evaluation import Metrics, named_metrics, quality_metrics
+from rampup.data.order import Span
+from rampup.engine.aside import run_aside
+from rampup.engine.evaluation import quality_metrics
 from rampup.engine.failures import blaming_the_workload
 from rampup.engine.job import Job
-from rampup.engine.torch.forms import is_scalar, total_and_weight
-from rampup.engine.torch.hardware import HALF_TYPES, tf32_off
-from rampup.engine.torch.noise import in_eval_mode, without_noise
+from rampup.engine.torch.batch_norm import BatchNorms, splits_steps
+from rampup.engine.torch.building import build_model
+from rampup.engine.torch.hardware import CPU, pick_device
+from rampup.engine.torch.modes import Modes
+from rampup.engine.torch.noise import without_noise
 from rampup.engine.torch.objective import Objective
 from rampup.engine.torch.staging import sample
+from rampup.engine.torch.trying import try_loss, try_metrics
 from rampup.errors import InputError
-from rampup.workload import Pooled
 
-_ROWS = 11
-_TOLERANCE = 2e-5
+_SECONDS = 30  # A guess: enough to build a large model, and little to lose where a library hangs after a fork.
+_ROWS = 4
+_GLOBAL_DRAWS = "The transform draws from a global generator, so its result depends on the devices. Use its rng."
+# The errors that a missing GPU does not cause.
+_MISTAKES = (LookupError, NameError, FileNotFoundError)
+# Words of the errors that only being in a forked process, apart from the other ranks, causes.
+_ARTEFACTS = ("fork", "process group")
 
 
-def rehearse(job: Job, objective: Objective, device: torch.device) -> None:
-    """Raises `InputError` for what is wrong. It leaves the model as it was, but that lazy modules get their shapes."""
-    workload, micro = job.workload, job.recipe.micro_batch_size
-    model = objective.model
-    rows = max(2, min(_ROWS, micro or _ROWS, workload.recipe.batch_size))
-    devices = job.world.size * job.recipe.replicas
-    loss_is_split = devices > 1 or (micro or math.inf) < job.recipe.batch_size * job.recipe.grow_batch
+def rehearse(job: Job) -> list[str]:
+    """Raises `InputError` for what is wrong, and returns notes for the user."""
+    job.pulse.mark("trying a few rows", excused=True)
+    on_gpu = pick_device(job.world).type == "cuda"
 
-    def loss(batch: Any) -> dict[str, Any]:
-        return {"The loss": objective.call(workload.loss, batch)}
+    def findings() -> InputError | list[str]:
+        try:
+            return _try_out(job.with_recipe(job.recipe.replace(compile=False, cuda_graphs=False)))
+        except InputError as error:
+            return error if _counts(error.__cause__, on_gpu) else []
 
-    def metrics(function: Metrics, batch: Any) -> dict[str, Any]:
-        return {f"The metric {name!r}": value for name, value in named_metrics(objective.call(function, batch)).items()}
+    found = run_aside(findings, _SECONDS)
+    if isinstance(found, InputError):
+        raise found
+    return found or []
 
+
+def _counts(cause: BaseException | None, on_gpu: bool) -> bool:
+    """Whether an error of the workload's code would also end the real run."""
+    if cause is None or isinstance(cause, _MISTAKES):
+        return True
+    return not on_gpu and not any(word in str(cause).lower() for word in _ARTEFACTS)
+
+
+def _try_out(job: Job) -> list[str]:
+    workload, train = job.workload, job.feeds["train"]
+    model = build_model(job, CPU)
+    torch.set_num_threads(1)  # Even if `model()` has asked for more.
+    modes, objective = Modes(model), Objective(job, model, CPU)
+    rows = min(_ROWS, len(train))
+    with _blaming("train"):
+        modes.train()
+        if job.recipe.batch_norm == "synced" and splits_steps(job):
+            with BatchNorms(job, model, CPU).training(rows, rows, in_parts=True):
+                objective.call(workload.loss, sample(train, 0, rows, CPU))
+        with without_noise(model):
+            try_loss(job, objective, CPU)
     final = [workload.final_metrics] if workload.final_metrics and job.spec.score == "all" else []
-    with blaming_the_workload("The workload fails on a few rows of train."), tf32_off(), without_noise(model):
-        value = _try_out(loss, job.feeds["train"], rows, device, must_be_mean=loss_is_split)["The loss"]
-    if not getattr(value[0] if isinstance(value, tuple | list) else value, "requires_grad", False):
-        raise InputError("The loss has no gradient. Compute it from the model, without .item() or .detach().")
     for split in ("valid",) if job.spec.score == "valid" else ("valid", "test"):
-        blame = blaming_the_workload(f"The workload fails on a few rows of {split}.")
-        with blame, tf32_off(), torch.no_grad(), in_eval_mode(model):
-            for function in [quality_metrics(workload), *final] if split in job.feeds else []:
-                _try_out(partial(metrics, function), job.feeds[split], rows, device, workload.metrics is not None)
+        for function in [quality_metrics(workload), *final] if split in job.feeds else []:
+            with _blaming(split), torch.no_grad(), modes.evaluating():
+                try_metrics(job, objective, CPU, function, split)
+    return [_GLOBAL_DRAWS] if train.transform and _draws_globally(train, rows) else []
 
 
-def _try_out(
-    function: Callable[[Any], dict[str, Any]], feed: Feed, rows: int, device: torch.device, must_be_mean: bool
-) -> dict[str, Any]:
-    """Checks the form of each value, and that a scalar is the same over the rows as over two uneven parts of them."""
-    rows = min(rows, len(feed))
-
-    def on(start: int, stop: int) -> dict[str, Any]:
-        return function(sample(feed, start, stop, device))
-
-    whole = on(0, rows)
-    for what, value in whole.items():
-        if not isinstance(value, Pooled):
-            total_and_weight(value, rows, what)
-    scalars = [what for what, value in whole.items() if is_scalar(value)]
-    if must_be_mean and scalars and rows > 1:
-        again = on(0, rows)  # A value with noise of its own, such as a VAE's loss, cannot be put to this test.
-        scalars = [what for what in scalars if _number(again[what]) == _number(whole[what])]
-        for cut in sorted({math.ceil(rows / 4), math.ceil(rows / 3), rows // 2}):
-            first, second = on(0, cut), on(cut, rows)
-            for what in scalars:
-                joined = (cut * _number(first[what]) + (rows - cut) * _number(second[what])) / rows
-                _require_equal(what, whole[what], joined, rows)
-    return whole
+def _draws_globally(feed: Feed, rows: int) -> bool:
+    here = dataclasses.replace(feed.alone(), workers=0)
+    list(here.shares([Span(0, 0, rows)]))
+    return here.transform_draws_globally
 
 
-def _number(value: Any) -> float:
-    return float(torch.as_tensor(value, dtype=torch.float64).detach())
-
-
-def _require_equal(what: str, value: Any, joined: float, rows: int) -> None:
-    whole, half = _number(value), getattr(value, "dtype", None) in HALF_TYPES.values()
-    if math.isfinite(whole) and not math.isclose(whole, joined, rel_tol=0.02 if half else _TOLERANCE, abs_tol=1e-7):
-        pooled = "" if what == "The loss" else " For a metric such as AUC, return rampup.Pooled(function, *columns)."
-        raise InputError(
-            f"{what} is one scalar but not a mean over rows: it is {whole:.6g} on {rows} rows, and {joined:.6g} on the "
-            "same rows in two parts, so splitting a batch would change it. Return one value per row, or for a mean "
-            f"over tokens (totals, weights) per row.{pooled}"
-        )
+def _blaming(split: str) -> AbstractContextManager[None]:
+    return blaming_the_workload(f"The workload fails on a few rows of {split}.")

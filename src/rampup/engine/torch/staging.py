@@ -11,7 +11,6 @@ import torch
 from rampup.data.batch import Share, as_tensor, to_batch
 from rampup.data.feed import Feed
 from rampup.data.order import Span
-from rampup.data.prefetch import prefetched
 
 _DEPTH = 2
 _BURST_SECONDS = 0.01
@@ -26,14 +25,12 @@ def stage(feed: Feed, spans: Iterable[Span], device: torch.device) -> Generator[
         shares = stack.enter_context(closing(feed.shares(spans)))
         if device.type == "cpu":
             bursts = _bursts(Share(to_batch(share, as_tensor), share.rows, share.real) for share in shares)
-            if torch.get_num_threads() < feed.world.cores and not feed.uses_global_generators:
-                bursts = stack.enter_context(closing(prefetched(bursts, _DEPTH)))
+            if torch.get_num_threads() < feed.world.cores:
+                bursts = stack.enter_context(closing(feed.read_ahead(bursts, _DEPTH)))
             yield from chain.from_iterable(bursts)
             return
         stream = torch.cuda.Stream(device)
-        copies: Iterator[_Copy] = (_Copy(share, stream) for share in shares)
-        if not feed.uses_global_generators:
-            copies = stack.enter_context(closing(prefetched(copies, _DEPTH)))
+        copies = stack.enter_context(closing(feed.read_ahead((_Copy(share, stream) for share in shares), _DEPTH)))
         yield from (copy.arrived() for copy in copies)
 
 

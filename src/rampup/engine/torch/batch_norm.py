@@ -1,0 +1,236 @@
+"""Batch norm over the whole global batch, however it is split over the ranks.
+
+Every batch norm ends in `torch.batch_norm`, so that function is stood in for while a split step runs. This reaches
+subclasses, plain calls of `F.batch_norm` and the forward passes that activation checkpointing repeats.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from rampup.engine.job import Job
+from rampup.engine.torch.attributes import replaced
+from rampup.errors import InputError
+
+_NATIVE, _FUNCTIONAL = torch.batch_norm, F.batch_norm
+_UNCOMPILED = torch.compiler.disable(_FUNCTIONAL)
+_LOCAL = "or accept the statistics of each part with --set batch_norm=local."
+
+
+def splits_steps(job: Job) -> bool:
+    """Whether some step of the run has parts that do not run side by side on ranks of their own."""
+    recipe = job.recipe
+    largest = min(recipe.batch_size * 2 ** int(math.log2(recipe.grow_batch)), job.rows["train"])
+    return recipe.replicas > 1 or (recipe.micro_batch_size or math.inf) * job.world.size < largest
+
+
+@contextmanager
+def batch_norm_frozen(model: nn.Module) -> Iterator[None]:
+    """Batch norm uses its running statistics and does not move them."""
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.training]
+    for norm in norms:
+        norm.eval()
+    try:
+        with replaced((layer, "_trainable", False) for layer in _keras_norms(model)):
+            yield
+    finally:
+        for norm in norms:
+            norm.train()
+
+
+def _keras_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "moving_mean") and hasattr(module, "_moments")]
+
+
+class BatchNorms:
+    """Gives a model's batch norms the statistics that the recipe asks for, or refuses."""
+
+    def __init__(self, job: Job, model: nn.Module, device: torch.device) -> None:
+        self._job, self._model, self._device = job, model, device
+        self._splits_steps = splits_steps(job)
+        self._over_ranks = job.recipe.batch_norm == "synced" and job.world.size > 1
+        self._norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+        self._keras_norms = _keras_norms(model)
+        self._in_parts, self._counts = False, True  # of the current call
+        if job.recipe.batch_norm == "synced" and (job.world.size > 1 or self._splits_steps):
+            for name, module in model.named_modules():
+                if (
+                    isinstance(module, torch.jit.ScriptModule)
+                    and module.training
+                    and "BatchNorm" in module.original_name
+                ):
+                    raise InputError(
+                        f"The batch norm {name!r} is TorchScript, which cannot see the whole of a batch that is split. "
+                        f"Leave torch.jit out, {_LOCAL}"
+                    )
+
+    def training(self, rows: int, real: int, in_parts: bool) -> AbstractContextManager[None]:
+        """For the forward and backward pass of a global micro-batch of `rows` rows, `real` of them on this rank."""
+        recipe, ranks = self._job.recipe, self._job.world.size
+        if recipe.batch_norm == "local":
+            share = min(recipe.batch_size // (ranks * recipe.replicas), recipe.micro_batch_size or math.inf)
+            stray = rows < ranks * (2 if share > 1 else 1)  # Some rank has filler or one row. All ranks freeze alike.
+            return batch_norm_frozen(self._model) if stray else nullcontext()
+        in_parts = in_parts or self._splits_steps
+        if ranks > 1 or in_parts or rows == 1 < recipe.batch_size:
+            return self._standing_in(real, in_parts)
+        return nullcontext()
+
+    def evaluating(self, real: int) -> AbstractContextManager[None]:
+        """A batch norm that keeps no running statistics uses the batch's in eval mode too."""
+        return self._standing_in(real, in_parts=False) if self._over_ranks else nullcontext()
+
+    def end_forward(self) -> None:
+        """Meets any rank that still waits in a batch norm which this one did not reach."""
+        if self._over_ranks and any(norm.training or norm.running_mean is None for norm in self._norms):
+            self._counts_by_rank(place=-1, channels=0, count=0)
+
+    def _standing_in(self, real: int, in_parts: bool) -> AbstractContextManager[None]:
+        self._in_parts, self._counts = in_parts, real > 0
+        return replaced(self._stand_ins)
+
+    @cached_property
+    def _stand_ins(self) -> list[tuple[object, str, object]]:
+        changes: list[tuple[object, str, object]] = [
+            (torch, "batch_norm", self._batch_norm),
+            (F, "_verify_batch_size", lambda size: None),  # One row on this rank is enough.
+            (nn.SyncBatchNorm, "forward", _BatchNorm.forward),  # Its own needs GPUs, and would count filler.
+        ]
+        if self._job.recipe.compile or self._job.recipe.cuda_graphs:
+            changes.append((F, "batch_norm", _outside_the_graph))
+        for kind in (
+            {type(layer) for layer in self._keras_norms} if self._job.world.size > 1 or self._splits_steps else ()
+        ):
+            changes.append((kind, "_moments", lambda *arguments: self._keras_moments(*arguments)))
+        return changes
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+        cudnn_enabled: bool,
+    ) -> Tensor:
+        """`torch.batch_norm`, as if `input` held the rows of all ranks."""
+
+        def native(training: bool) -> Tensor:
+            return _NATIVE(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
+
+        if not training:
+            return native(False)
+        counts = self._counts_by_rank(self._places.get(id(weight), 0), input.shape[1], input.numel() // input.shape[1])
+        if (count := sum(counts)) == 1:  # As in an epoch's last batch of one row. One value has no variance.
+            if running_mean is None or self._job.recipe.batch_size == 1:
+                raise InputError("Batch norm needs more than one row, and a batch has one. Change the batch size.")
+            return native(False)
+        if len(counts) == 1 or count == 0:
+            return native(True)
+        values = input.to(torch.promote_types(input.dtype, torch.float32))
+        mean, variance = self._moments(values, [0, *range(2, values.ndim)], counts)
+        if running_mean is not None and running_var is not None:
+            running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
+            running_var.data.lerp_((variance.detach() * count / (count - 1)).to(running_var.dtype), momentum)
+        scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+        shift = (0 if bias is None else bias) - mean * scale
+        by_channel = (-1, *[1] * (values.ndim - 2))
+        return (values * scale.view(by_channel) + shift.view(by_channel)).to(input.dtype)
+
+    def _keras_moments(self, layer: Any, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        values = values.movedim(layer.axis, -1)
+        values = values.flatten(0, -2) if mask is None else values[mask.bool().expand(values.shape[:-1])]
+        return self._moments(values, [0], self._counts_by_rank(0, values.shape[1], len(values)))
+
+    def _moments(self, values: Tensor, axes: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
+        """The mean and the biased variance over all ranks, joined as in Chan, Golub and LeVeque 1979."""
+        own = torch.stack(torch.var_mean(values, axes, correction=0) if values.numel() else [values.sum(axes)] * 2)
+        everyones = own[None]
+        if len(counts) > 1:
+            slots = [own if rank == self._job.world.rank else torch.zeros_like(own) for rank in range(len(counts))]
+            everyones = _SumOverRanks.apply(torch.stack(slots), self._group)
+        if not self._counts:  # Filler takes part in the backward pass's collective, and sends zeros.
+            everyones = everyones.detach() + 0 * everyones
+        variances, means = everyones.unbind(1)
+        shares = values.new_tensor(counts)[:, None] / max(1, sum(counts))
+        mean = (shares * means).sum(0)
+        return mean, (shares * (variances + (means - mean).square())).sum(0)
+
+    def _counts_by_rank(self, place: int, channels: int, count: int) -> list[int]:
+        """How many values of each channel each rank has, once it is clear that all are in the same batch norm."""
+        if self._in_parts and channels:
+            raise InputError(self._why_not_in_parts())
+        if (ranks := self._job.world.size) == 1:
+            return [count]
+        table = torch.zeros(ranks, 3, dtype=torch.int64)
+        table[self._job.world.rank] = torch.tensor([place, channels, count * self._counts])
+        dist.all_reduce(table := table.to(self._device), group=self._group)
+        rows = table.tolist()
+        if any(row[:2] != [place, channels] for row in rows):
+            raise InputError(
+                "The ranks pass through different batch norms, as when a branch depends on the rows, so those cannot "
+                f"see the whole batch. Use one device, {_LOCAL}"
+            )
+        return [row[2] for row in rows]
+
+    def _why_not_in_parts(self) -> str:
+        recipe = self._job.recipe
+        if recipe.replicas > 1:
+            return f"Batch norm needs the whole batch, which strategy=dp cannot give it. Use strategy=ddp, {_LOCAL}"
+        return (
+            f"Batch norm needs the whole batch at once, and micro_batch_size={recipe.micro_batch_size} splits it. "
+            f"Use more devices or a smaller batch, {_LOCAL}"
+        )
+
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        """A number for each batch norm's weight that all ranks agree on. FSDP swaps the weights, so it has none."""
+        norms = [] if self._job.sharded else self._norms
+        return {id(norm.weight): place for place, norm in enumerate(norms, 1) if norm.weight is not None}
+
+    @cached_property
+    def _group(self) -> Any:
+        """Connections apart from the gradients', which the ranks may send at different points of a backward pass."""
+        return dist.new_group()
+
+
+def _outside_the_graph(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`F.batch_norm`, left out of a compiled graph if it needs the batch's statistics."""
+    arguments: Sequence[Any] = input, running_mean, running_var, weight, bias, training, momentum, eps
+    normalised: Tensor = _UNCOMPILED(*arguments) if training else _FUNCTIONAL(*arguments)
+    return normalised
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """An all-reduce, whose gradient is an all-reduce too."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        total = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(gradient, ctx.group), None

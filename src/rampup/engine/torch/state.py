@@ -1,0 +1,203 @@
+"""All that a model and an optimizer hold, taken out and put back."""
+
+import copy
+import random
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map, tree_map_only
+
+from rampup.engine.torch import sharding
+from rampup.engine.torch.ranks import is_expanded
+from rampup.engine.torch.storage import unstorable
+from rampup.errors import InputError
+
+_BUFFERS = "rampup.buffers"  # Among the weights, what `state_dict` does not say about the buffers.
+_EXTRA_STATE = "_extra_state"
+
+
+def copied(tree: Any, copy_tensor: Callable[[Tensor], Any]) -> Any:
+    """A copy of nested values that shares nothing with them."""
+    return tree_map(lambda leaf: copy_tensor(leaf) if isinstance(leaf, Tensor) else copy.deepcopy(leaf), tree)
+
+
+class ModelState:
+    """A model's `state_dict`, with the buffers that it leaves out as far as they have changed since `model()`."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device = model, device
+        slots = list(self._buffer_slots())
+        self._built = {name for name, _, _ in slots}
+        self._empty = {name for name, module, key in slots if module._buffers[key] is None}
+        self._unsaved = {
+            name: buffer.detach().to("cpu", copy=True)
+            for name, module, key in slots
+            if key in module._non_persistent_buffers_set and (buffer := module._buffers[key]) is not None
+        }
+
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._built)
+
+    def taken(self) -> dict[str, Any]:
+        """It is no copy."""
+        weights = {name: value for name, value in self._model.state_dict().items() if not is_lazy(value)}
+        values, added = {}, {}
+        for name, module, key in self._buffer_slots():
+            buffer, persistent = module._buffers[key], key not in module._non_persistent_buffers_set
+            if name not in self._built:
+                added[name] = persistent
+            if buffer is None and name not in self._empty:
+                values[name] = None
+            elif buffer is not None and not persistent and not _equal(buffer, self._unsaved.get(name)):
+                values[name] = buffer.detach()
+        return weights | {_BUFFERS: {"values": values, "added": added}} if values or added else weights
+
+    def require_storable(self) -> None:
+        for name, value in self._model.state_dict().items():
+            if kind := unstorable(value):
+                raise InputError(
+                    f"The model's {name} holds a {kind}, which cannot be saved without pickle. Have get_extra_state "
+                    "return tensors, NumPy arrays and plain values, in dicts, lists and tuples."
+                )
+
+    def load(self, weights: dict[str, Any]) -> None:
+        """Extra state that `weights` lacks stays as it is."""
+        weights = dict(weights)
+        buffers = weights.pop(_BUFFERS, {"values": {}, "added": {}})
+        self._prepare_buffers(weights, buffers["values"], buffers["added"])
+        current = self._model.state_dict()
+        loaded: Any = OrderedDict()
+        loaded._metadata = getattr(current, "_metadata", None)  # Or modules take the weights for an old version's.
+        loaded.update({name: value for name, value in current.items() if is_lazy(value) or _is_extra(name, value)})
+        for name, value in weights.items():
+            if _is_extra(name, value):
+                loaded[name] = copied(value, partial(_like_current, current=current.get(name), device=self._device))
+            else:
+                is_sliced = sharding.is_sharded(current.get(name))
+                loaded[name] = sharding.copied_like(value, current[name]) if is_sliced else value
+        try:
+            self._model.load_state_dict(loaded)
+        except RuntimeError as error:
+            first = (str(error).splitlines()[1:] or [str(error)])[0].strip()
+            raise InputError(f"The saved weights do not fit this model: {first} Use the same model options.") from None
+
+    def _prepare_buffers(self, weights: dict[str, Any], values: dict[str, Any], added: dict[str, bool]) -> None:
+        """Gives each buffer the form that it was saved in, and its value too if `load_state_dict` will not."""
+        modules = dict(self._model.named_modules(remove_duplicate=False))
+        for name, persistent in added.items():
+            path, _, key = name.rpartition(".")
+            if path in modules and key not in modules[path]._buffers:
+                vars(modules[path]).pop(key, None)
+                modules[path].register_buffer(key, None, persistent)
+        parameters = self._model.named_parameters()
+        same_types = all(weights[name].dtype == each.dtype for name, each in parameters if name in weights)
+        for name, module, key in self._buffer_slots():
+            current, built = module._buffers[key], self._unsaved.get(name)
+            saved = weights.get(name, values.get(name, built))
+            if is_lazy(current) or (saved is None and name not in values and name not in self._empty):
+                continue
+            if key in module._non_persistent_buffers_set and _is_regrown_cache(current, saved, built):
+                continue
+            if saved is None:
+                module._buffers[key] = None
+            elif current is None or not _fits(current, saved, same_types):
+                module._buffers[key] = saved.to(self._device, copy=True)
+            elif name not in weights and not _equal(current, saved):
+                current.detach().copy_(saved)
+
+    def _buffer_slots(self) -> Iterator[tuple[str, nn.Module, str]]:
+        """The full name, the module and the key of each buffer, even of one that is None."""
+        for path, module in self._model.named_modules(remove_duplicate=False):
+            for key in list(module._buffers.keys()):
+                yield f"{path}.{key}" if path else key, module, key
+
+
+def _is_extra(name: str, value: Any) -> bool:
+    return name.endswith(_EXTRA_STATE) or not isinstance(value, Tensor)
+
+
+def _like_current(tensor: Tensor, current: Any, device: torch.device) -> Tensor:
+    """A copy on the device of the extra state that it replaces, which a model need not move with its weights."""
+    devices: list[torch.device] = []
+    tree_map_only(Tensor, lambda each: devices.append(each.device), current)
+    return tensor.to(devices[0] if devices else device, copy=True)
+
+
+def _is_regrown_cache(current: Tensor | None, saved: Tensor | None, built: Tensor | None) -> bool:
+    """Whether this model has resized the buffer since. It may have noted the size elsewhere, so the buffer stays."""
+    shape, *others = (None if each is None else each.shape for each in (current, saved, built))
+    return shape not in others
+
+
+def _fits(current: Tensor, saved: Tensor, same_types: bool) -> bool:
+    """Whether `saved` can be copied in. If the parameters' types differ too, the model was converted on purpose."""
+    if current.layout != torch.strided or saved.layout != torch.strided or current.shape != saved.shape:
+        return False
+    return not is_expanded(current) and (current.dtype == saved.dtype or not same_types)
+
+
+def _equal(first: Tensor, second: Tensor | None) -> bool:
+    if second is None or (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
+        return False
+    if first.layout == second.layout == torch.sparse_coo:
+        first, second = first.cpu().coalesce(), second.cpu().coalesce()
+        return first.indices().equal(second.indices()) and first.values().equal(second.values())
+    return first.layout == torch.strided and first.cpu().equal(second.cpu())
+
+
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Puts the state back as it was. Torch's own loading casts it to the weights' type and keeps the file's layout."""
+    places, groups = {}, []
+    for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        parameters = group["params"]
+        if len(stored["params"]) != len(parameters):  # Format 1 left frozen weights out of the recipe's optimizer.
+            parameters = [each for each in parameters if each.requires_grad]
+        if len(stored["params"]) != len(parameters):
+            raise InputError("The saved optimizer has other parameters than this one. Restore the code, or start anew.")
+        places |= {number: (each, stored) for number, each in zip(stored["params"], parameters, strict=True)}
+        groups.append(stored | {"params": range(len(group["params"]))})
+    state = {
+        key: _restored(value, *places[key]) if key in places else copied(value, Tensor.clone)
+        for key, value in saved["state"].items()
+    }
+    if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+        optimizer.load_state_dict(copied(saved | {"state": {}}, Tensor.clone) | {"state": state})
+        return
+    optimizer.load_state_dict(copied(saved | {"state": {}, "param_groups": groups}, Tensor.clone))
+    for key, value in state.items():
+        optimizer.state[places[key][0] if key in places else key] = value
+
+
+def _restored(state: dict[str, Any], parameter: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    def beside_parameter(tensor: Tensor) -> Tensor:
+        if sharding.is_sharded(parameter) and tensor.shape == parameter.shape:
+            return sharding.copied_like(tensor, parameter)
+        if tensor.shape == parameter.shape and tensor.layout == parameter.layout == torch.strided:
+            return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)  # Fused kernels rely on the layout.
+        return tensor.to(parameter.device, copy=True)
+
+    counts_on_host = not (group.get("fused") or group.get("capturable"))
+    return {
+        name: copied(value, Tensor.clone if name == "step" and counts_on_host else beside_parameter)
+        for name, value in state.items()
+    }
+
+
+def generator_states() -> dict[str, Any]:
+    """Python's and NumPy's global generators, which a model may draw from. Torch's is seeded at every step."""
+    version, words, gaussian = random.getstate()
+    return {"python": (version, np.array(words), gaussian), "numpy": np.random.get_state()}
+
+
+def load_generators(states: dict[str, Any]) -> None:
+    version, words, gaussian = states["python"]
+    random.setstate((version, tuple(words.tolist()), gaussian))
+    np.random.set_state(states["numpy"])
