@@ -10,6 +10,7 @@ import numpy as np
 from rampup.engine.backend import Backend, Sum
 from rampup.engine.job import Job
 from rampup.engine.pulse import EVALUATING
+from rampup.engine.scalars import CHANGES_FORM, Parts, Scalar, metric_refusal
 from rampup.errors import InputError
 from rampup.workload import Pooled, Workload
 
@@ -50,13 +51,14 @@ def sums_over(job: Job, backend: Backend, split: str, metrics: Metrics) -> dict[
             for name, value in backend.measure(metrics, share).items():
                 if isinstance(value, Pooled):
                     functions[name] = value.function
-                part = value if isinstance(value, Sum) else (share.rows[: share.real], *value.columns)
+                part = value if isinstance(value, Sum | Scalar) else (share.rows[: share.real], *value.columns)
                 parts.setdefault(name, []).append(part)
     by_rank = backend.gather(parts)
     job.pulse.mark("computing the metrics")
     everyones = {name: [part for each in by_rank for part in each.get(name, [])] for name in by_rank[0]}
+    strict = not isinstance(metrics, LossAsMetric)
     return {
-        name: _pooled(functions[name], pieces) if name in functions else Sum(*map(sum, zip(*pieces, strict=True)))
+        name: _pooled(functions[name], pieces) if name in functions else _added(name, pieces, strict)
         for name, pieces in everyones.items()
     }
 
@@ -66,6 +68,29 @@ def joined(parts: Sequence[Any]) -> Any:
     if len({part.shape[1:] for part in parts}) > 1:
         parts = [np.fromiter(part.tolist(), object) for part in parts]
     return np.concatenate(parts)
+
+
+def _added(name: str, pieces: list[Sum | Scalar], strict: bool) -> Sum:
+    """Scalars that do not add up are refused if `strict`, and otherwise averaged by their batches' rows."""
+    scalars = [piece for piece in pieces if isinstance(piece, Scalar)]
+    sums = [piece for piece in pieces if isinstance(piece, Sum) and any(piece)]
+    if not scalars:
+        return _total(sums)
+    flaw = next(filter(None, map(Parts().flaw_of, scalars)), None)
+    if sums and not all(each.form.by_rows for each in scalars):
+        flaw = flaw or CHANGES_FORM
+    is_split = len(scalars) + len(sums) > 1
+    if flaw and is_split and strict:
+        raise metric_refusal(name, flaw)
+    counted = [each for each in scalars if not each.form.empty]
+    if flaw or not is_split or not counted:
+        return _total([*sums, *(Sum(each.value * each.rows, each.rows) for each in scalars)])
+    total, weight = _total([*sums, *(Sum(each.total, each.weight) for each in counted)])
+    return Sum(total, counted[0].guard.divisor(weight))
+
+
+def _total(sums: list[Sum]) -> Sum:
+    return Sum(sum(each.total for each in sums), sum(each.weight for each in sums))
 
 
 def _pooled(function: Callable[..., float], pieces: list[tuple[Any, ...]]) -> Sum:

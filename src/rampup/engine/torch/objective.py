@@ -1,19 +1,58 @@
-"""The loss of a share, as the module that DDP or FSDP wraps."""
+"""The loss of a share, as the module that FSDP wraps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from rampup.engine.job import Job
-from rampup.engine.torch.forms import total_and_weight
+from rampup.engine.scalars import CHANGES_FORM, Form, Guard, Parts, Scalar, loss_refusal
+from rampup.engine.torch.forms import is_scalar, total_and_weight
 from rampup.engine.torch.hardware import HALF_TYPES
 from rampup.engine.torch.kernels import CpuKernels
+from rampup.engine.torch.watching import Watch
 from rampup.errors import InputError
 from rampup.recipe import Recipe
+
+
+def splits_loss(job: Job) -> bool:
+    """Whether any step of the run is computed in parts."""
+    recipe = job.recipe
+    largest = recipe.batch_size * recipe.grow_batch
+    if not job.workload.periods:
+        largest = min(largest, job.rows["train"])
+    return job.world.size * recipe.replicas > 1 or (recipe.micro_batch_size or largest) < largest
+
+
+class _SplitLoss:
+    """What the calls so far have shown of a loss that is computed in parts. Replicas share it."""
+
+    def __init__(self) -> None:
+        self.is_scalar: bool | None = None
+        self.guard = Guard()
+        self._parts = Parts()
+
+    def weigh(self, value: Any, rows: int, watch: Watch | None) -> tuple[Tensor, Tensor | None]:
+        scalar = watch.is_scalar(value) if watch else is_scalar(value, rows)
+        if self.is_scalar is None:
+            self.is_scalar = scalar
+        if scalar and watch and self.is_scalar:
+            return self._weigh_scalar(watch.scalar(value))
+        if scalar and rows > 1:  # With one row, it is that row's value after a `squeeze()`.
+            raise loss_refusal(CHANGES_FORM)
+        total, weight = total_and_weight(value, rows, "The loss")
+        if self.is_scalar and weight is None:  # All ranks must agree on whether there are weights to add up.
+            return self._weigh_scalar(Scalar(total, total.new_full((), rows), Form((1,), by_rows=True)))
+        return total, weight
+
+    def _weigh_scalar(self, scalar: Scalar) -> tuple[Tensor, Tensor]:
+        if flaw := self._parts.flaw_of(scalar):
+            raise loss_refusal(flaw)
+        if not scalar.form.empty:
+            self.guard = scalar.guard
+        return scalar.total, scalar.weight
 
 
 class Objective(nn.Module):
@@ -22,14 +61,15 @@ class Objective(nn.Module):
     def __init__(self, job: Job, model: nn.Module, device: torch.device) -> None:
         super().__init__()
         self.model = model
-        # DDP waits for at least one gradient from each rank, even from one whose rows used no dense parameter.
-        self.anchor = nn.Parameter(torch.zeros((), device=device)) if job.world.size > 1 and not job.sharded else None
         recipe = job.recipe
         self._device_type, self._half = device.type, HALF_TYPES.get(recipe.precision)
         self._loss, self._compiled = job.workload.loss, _compiled(job.workload.loss, recipe, device)
         share = recipe.batch_size // (job.world.size * recipe.replicas)
         self.usual_rows = min(share, recipe.micro_batch_size or share)
         self._kernels = CpuKernels if recipe.fused and device.type == "cpu" else nullcontext
+        self._rows_first = job.workload.collate is None
+        self._split = _SplitLoss() if splits_loss(job) else None
+        self.without_scalars: list[Callable[..., Any]] = []  # metrics that need no watching
 
     def forward(self, work: Callable[[], Any]) -> Any:
         """The batch is inside `work`, or the wrappers would rebuild it without `mask` and `index`."""
@@ -39,24 +79,33 @@ class Objective(nn.Module):
         """`function(model, batch)`, with sharded weights gathered as it needs them."""
         return self(lambda: function(self.model, batch))
 
+    def watch(self, batch: Any, rows: int) -> Watch:
+        return Watch(batch, rows, self._rows_first)
+
+    def expect(self, scalar: bool) -> None:
+        """Says whether the loss is a scalar. Otherwise the first call is watched to find out."""
+        if self._split:
+            self._split.is_scalar = scalar
+
+    @property
+    def watches_loss(self) -> bool:
+        """Whether the loss is a scalar that is split, so that it runs eagerly and is watched in every call."""
+        return bool(self._split and self._split.is_scalar)
+
+    def divisor(self, weight: float) -> float:
+        """What the loss itself would divide a whole batch of this weight by."""
+        return self._split.guard.divisor(weight) if self._split else weight
+
     def loss(self, batch: Any, rows: int) -> tuple[Tensor, Tensor | None]:
+        """The total and the weight of a share. A scalar that is split always has a tensor as its weight."""
+        split = self._split
+        watch = self.watch(batch, rows) if split and split.is_scalar is not False else None
         # An epoch's short last batch is not worth a second compilation.
-        compiled = self._compiled if rows >= self.usual_rows else None
+        compiled = self._compiled if rows >= self.usual_rows and watch is None else None
         kernels: AbstractContextManager[Any] = nullcontext() if compiled else self._kernels()
         with torch.autocast(self._device_type, self._half) if self._half else nullcontext(), kernels:
-            value = (compiled or self._loss)(self.model, batch)
-        total, weight = total_and_weight(value, rows, "The loss")
-        return total if self.anchor is None else total + 0 * self.anchor, weight
-
-
-def distributed(objective: Objective, sparse: Sequence[Tensor]) -> DistributedDataParallel:
-    """DDP over the dense parameters. It leaves alone whatever needs no gradient at the time it is built."""
-    for weight in sparse:
-        weight.requires_grad_(False)
-    wrapped = DistributedDataParallel(objective, find_unused_parameters=True, gradient_as_bucket_view=True)
-    for weight in sparse:
-        weight.requires_grad_(True)
-    return wrapped
+            value = watch.run(self._loss, self.model, batch) if watch else (compiled or self._loss)(self.model, batch)
+        return split.weigh(value, rows, watch) if split else total_and_weight(value, rows, "The loss")
 
 
 def _compiled(loss: Callable[..., Any], recipe: Recipe, device: torch.device) -> Callable[..., Any] | None:
