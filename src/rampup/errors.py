@@ -3,8 +3,15 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from rampup.secrets import redacted
 
-class InputError(ValueError):
+
+class _WithoutSecretsError(Exception):
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
+
+
+class InputError(_WithoutSecretsError, ValueError):
     """A setting, a file or a workload is wrong. The command exits with 2."""
 
 
@@ -12,7 +19,11 @@ class UnsupportedError(InputError):
     """The hardware lacks a precision. To a sweep, that is a result."""
 
 
-class RunError(RuntimeError):
+class NewerFormatError(InputError):
+    """A later rampup wrote the file, so it must be neither read nor replaced."""
+
+
+class RunError(_WithoutSecretsError, RuntimeError):
     """A run started and could not finish. The command exits with 1."""
 
 
@@ -36,4 +47,6 @@ def silenced(error: Exception) -> Exception:
 
 def require_format(where: object, found: object, newest: int) -> None:
     if str(found) not in map(str, range(1, newest + 1)):
-        raise InputError(f"{where} has format {found} and this rampup reads up to format {newest}. Upgrade rampup.")
+        raise NewerFormatError(
+            f"{where} has format {found} and this rampup reads up to format {newest}. Upgrade rampup."
+        )

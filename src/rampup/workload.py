@@ -8,8 +8,10 @@ from typing import Any
 
 from rampup.data.feed import Collate, Transform
 from rampup.data.sources import MEMORY_BUDGET
+from rampup.direction import direction_by_name
 from rampup.errors import InputError
 from rampup.recipe import Recipe
+from rampup.secrets import redacted
 
 _FUNCTIONS = (
     *("model", "loss", "metrics", "final_metrics", "optimizer", "schedule", "collate", "transform"),
@@ -33,7 +35,7 @@ class Workload:
         test: The rows that score the best checkpoint. The search never sees them.
         metrics: `metrics(model, batch)` gives the same forms as `loss`, or `Pooled`, by name. The first is the quality
             measure. Without `metrics` the loss is, and lower is better.
-        higher_is_better: The direction of the first metric.
+        higher_is_better: The direction of the first metric. By default its name decides, as in "accuracy" or "mae".
         final_metrics: More metrics, too slow for every evaluation. They score only the best checkpoint.
         margin: The loss of quality that `scale` accepts: relative as in "1%", or absolute as in 0.005.
         fast: A tuned recipe for `--recipe fast`. `scale` never looks at it.
@@ -65,7 +67,7 @@ class Workload:
     valid: Any = None
     test: Any = None
     metrics: Callable[..., Mapping[str, Any]] | None = None
-    higher_is_better: bool = True
+    higher_is_better: bool | None = None
     final_metrics: Callable[..., Mapping[str, Any]] | None = None
     margin: str | float = "1%"
     fast: Recipe | None = None
@@ -97,6 +99,8 @@ class Workload:
                 "schedule(progress) must give a number for a progress from 0 to 1. For a torch scheduler, use "
                 "schedule=rampup.from_scheduler(...)."
             )
+        if self.data_label:  # It may well be the data's address.
+            object.__setattr__(self, "data_label", redacted(str(self.data_label)))
         if self.eval_batch_size is not None and self.eval_batch_size < 1:
             raise InputError(f"Workload(eval_batch_size={self.eval_batch_size}) must be 1 or more.")
         if self.periods is not None:
@@ -115,10 +119,16 @@ class Workload:
         positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         return sum(each.default is each.empty or each.name in ("key", "rng") for each in positional) == 4
 
-    @property
-    def direction(self) -> int:
-        """+1 if a higher quality measure is better, else -1."""
-        return 1 if self.metrics and self.higher_is_better else -1
+    def direction_of(self, quality_measure: str | None) -> int:
+        """+1 if a higher quality measure is better, else -1. Where nothing says, it is +1."""
+        return self.stated_direction(quality_measure) or 1
+
+    def stated_direction(self, quality_measure: str | None) -> int | None:
+        if self.metrics is None:
+            return -1
+        if self.higher_is_better is None:
+            return direction_by_name(str(quality_measure))
+        return 1 if self.higher_is_better else -1
 
 
 def _takes_progress(schedule: Callable[[float], float]) -> bool:

@@ -81,7 +81,7 @@ def test_a_recipe_file_reads_back_however_it_was_saved(tmp_path_factory, lr, bat
         ("lr: 0.1\nlr: 0.2", "line 2"),
         ("lr: [", "line"),
         ("- a", "not a recipe"),
-        ("format: 2", "Upgrade"),
+        ("format: 99", "Upgrade"),
         ("warm_up: 0.1", "Did you mean 'warmup'"),
         ("lr: !!python/object/apply:os.getpid []", "line 1"),
         ("#" * 70_000, "limit"),

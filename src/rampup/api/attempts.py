@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import sys
 import threading
 import time
@@ -15,6 +14,7 @@ import psutil
 
 from rampup.api import queued
 from rampup.api.measuring import spec_of
+from rampup.api.outdated import command_identity
 from rampup.bench.commands import BASH, in_container
 from rampup.bench.file import SweepFile
 from rampup.bench.gpus import Gpu, Meter, find_gpus
@@ -26,6 +26,7 @@ from rampup.bench.scheduling import Task
 from rampup.errors import InputError, RunError
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Machine
+from rampup.secrets import hidden
 from rampup.world import usable_cores
 
 _JOBS_AT_ONCE = 8
@@ -74,8 +75,9 @@ class Attempts:
         folder, started = attempt_folder(self.out, task.run, task.repeat), time.time()
         on_site = task.kind.startswith("jobs")
         if not (on_site and (folder / "slurm/job.json").exists()):  # A job outlives the sweep, and is waited for.
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
+            RunFolder(folder).remove_own_files()
+            folder.mkdir(parents=True, exist_ok=True)
+        known = {} if task.run.measuring else {"identity": command_identity(task.run)}
         unprepared = next(filter(None, (self._prepared.get(digest(words)) for words in _preparations(task.run))), None)
         try:
             if unprepared:
@@ -90,7 +92,7 @@ class Attempts:
         if self.stop.is_set():
             return None
         found = found.model_copy(
-            update={"device_ids": [] if on_site else ids, "started": started, "ended": time.time()}
+            update={"device_ids": [] if on_site else ids, "started": started, "ended": time.time(), **known}
         )
         found.write(folder / "attempt.json")
         return found
@@ -102,8 +104,10 @@ class Attempts:
             return found
         if not wandb.active:
             return found | {"WANDB_MODE": "disabled"}
+        key = wandb.key.get_secret_value() if wandb.key else os.environ.get("WANDB_API_KEY")
+        hidden("wandb_api_key", key)  # From now on it is known as a secret, wherever it is printed.
         given = {
-            "API_KEY": (wandb.key and wandb.key.get_secret_value()) or os.environ.get("WANDB_API_KEY"),
+            "API_KEY": key,
             "PROJECT": wandb.project,
             "ENTITY": wandb.user,
             "MODE": wandb.mode or os.environ.get("WANDB_MODE"),

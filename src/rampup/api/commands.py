@@ -26,7 +26,7 @@ from rampup.runs.folder import RunFolder, claim, default_path
 from rampup.runs.results import Description, Result
 from rampup.runs.signals import NOTICES, is_preemption, stop_requests
 from rampup.runs.spec import RunSpec
-from rampup.tuning.trials import finished_trials
+from rampup.tuning.trial_folders import finished_trials
 from rampup.workload import Workload
 
 
@@ -38,6 +38,7 @@ def train(
     seed: int = 0,
     out: PathLike | None = None,
     resume: bool = False,
+    same_code: bool = False,
     init_from: PathLike | None = None,
     dry_run: bool = False,
     track: Sequence[str] = (),
@@ -53,6 +54,7 @@ def train(
         seed: Fixes the initial weights, the order of rows and every random transform.
         out: The run folder. The default is a new one under `runs/`.
         resume: Continue the run in `out`, if there is one.
+        same_code: The code has changed since that run began, but in no way that could change its result.
         init_from: A finished run whose weights to start from.
         dry_run: Load everything and describe the run, but train nothing and store nothing.
         track: "wandb" or "tensorboard" or both, to send the run there too.
@@ -65,26 +67,21 @@ def train(
     """
     with stop_requests(NOTICES):
         team, trackers = Team(), checked_trackers(track)
-        spec = team.agreed(lambda: build_spec(workload, data, recipe, seed, init_from, changes))
+        spec = team.agreed(lambda: build_spec(workload, data, recipe, seed, init_from, changes, same_code))
         runner = Runner(workload, Display(quiet or team.world.rank > 0), training=True, team=team)
         if dry_run:
             require_alone("--dry-run")
             return describe(spec, runner)
         path = partial(team.default_path, spec) if out is None and not resume else partial(_path, out, spec, resume)
         with closing(runner), team.claim(path, spec, resume or team.restarted) as folder:
-            if earlier := _complete(folder, spec):
+            earlier = Result.read_if_sound(folder.result)
+            if earlier and earlier.is_complete(spec.settings.get("max_steps")):
+                runner.run(folder, "Comparing")  # It trains nothing, and refuses other work.
                 runner.say(f"The run in {folder.path} is already complete.")
                 return as_dict(earlier, folder)
             if resume and not folder.saved_checkpoints():
                 runner.say(f"There is no checkpoint in {folder.path}, so the run starts from step 0.")
             return as_dict(_trained(folder, spec, runner, trackers, speaks=team.world.rank == 0), folder)
-
-
-def _complete(folder: RunFolder, spec: RunSpec) -> Result | None:
-    """An earlier result to which this spec has no step to add."""
-    if not folder.result.exists() or not (earlier := Result.read(folder.result)).stopped_by:
-        return None
-    return earlier if earlier.stopped_by != "max_steps" or earlier.steps == spec.settings.get("max_steps") else None
 
 
 def _trained(folder: RunFolder, spec: RunSpec, runner: Runner, trackers: Sequence[str], speaks: bool) -> Result:
@@ -152,6 +149,7 @@ def scale(
     seed: int = 0,
     out: PathLike | None = None,
     resume: bool = False,
+    same_code: bool = False,
     init_from: PathLike | None = None,
     dry_run: bool = False,
     track: Sequence[str] = (),
@@ -173,12 +171,13 @@ def scale(
     """
     from rampup.report.page import render
     from rampup.tuning import scale as tuning
+    from rampup.tuning.outcome import Outcome
 
     if recipe == "fast":
         raise InputError("scale starts from the prototype and never from 'fast'. Leave --recipe out, or give a file.")
     if target is not None and (reference or margin is not None):
         raise InputError("--target takes the place of the reference and the margin. Leave one or the others out.")
-    spec = build_spec(workload, data, recipe, seed, init_from, changes).replace(kind="scale")
+    spec = build_spec(workload, data, recipe, seed, init_from, changes, same_code).replace(kind="scale")
     require_alone("scale")
     if spec.auto_batch:
         raise InputError("scale searches for the batch size itself. Leave --batch-size out, or give the prototype's.")
@@ -202,8 +201,10 @@ def scale(
         ladder=ladder,
     )
     if dry_run:
-        return describe(spec, runner)
+        with closing(runner), tempfile.TemporaryDirectory(prefix="rampup-") as path:
+            return tuning.plan(request, RunFolder(Path(path)), runner)
     with closing(runner), claim(_path(out, spec, resume), spec, resume) as folder, _requeued_if_preempted(folder):
+        Outcome.read_if_sound(folder.outcome)  # One of a newer format must not be replaced.
         runner.say(f"Writing to {folder.path}. After an interruption, repeat with --out there and --resume.")
         outcome = tuning.scale(request, folder, runner)
         whose = (
@@ -240,12 +241,16 @@ def _requeued_if_preempted(folder: RunFolder) -> Iterator[None]:
 
 
 def describe(spec: RunSpec, runner: Runner) -> dict[str, Any]:
-    spec = spec.replace(settings=spec.settings | {"nodes": 1})
-    with closing(runner), tempfile.TemporaryDirectory(prefix="rampup-") as path:
+    with closing(runner):
+        return {"status": "dry_run", **description_of(spec, runner).model_dump(mode="json")}
+
+
+def description_of(spec: RunSpec, runner: Runner) -> Description:
+    with tempfile.TemporaryDirectory(prefix="rampup-") as path:
         folder = RunFolder(Path(path))
-        spec.replace(kind="describe").write(folder.spec)
+        spec.replace(kind="describe", settings=spec.settings | {"nodes": 1}).write(folder.spec)
         runner.run(folder, "Loading the workload")
-        return {"status": "dry_run", **Description.read(folder.result).model_dump(mode="json")}
+        return Description.read(folder.result)
 
 
 def _path(out: PathLike | None, spec: RunSpec, resume: bool = False) -> Path:

@@ -1,6 +1,5 @@
 """From a caller's arguments to a run spec, with every mistake that can be found without loading the workload."""
 
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,12 @@ from rampup.api.data import locate
 from rampup.disk import expanded
 from rampup.errors import InputError, silenced
 from rampup.recipe import Recipe
-from rampup.recipe.file import read_settings
+from rampup.recipe.file import is_format_1, read_settings
 from rampup.recipe.recipe import checked_settings
 from rampup.report.live import Display
 from rampup.runs.folder import RunFolder
 from rampup.runs.spec import OBJECT, RunSpec, split_reference
+from rampup.secrets import hidden, redacted, shell_line
 from rampup.wording import setting
 from rampup.workload import Workload
 from rampup.world import World
@@ -30,29 +30,39 @@ def build_spec(
     seed: int,
     init_from: PathLike | None,
     changes: Mapping[str, Any],
+    same_code: bool = False,
 ) -> RunSpec:
     """Of `changes`, recipe keys go to the recipe and all others to the workload's function."""
     if not isinstance(seed, int) or not 0 <= seed < 2**31:
         raise InputError(f"seed={seed!r} must be a whole number from 0 to {2**31 - 1}.")
     if auto_batch := changes.get("batch_size") == "auto":
         changes = {key: value for key, value in changes.items() if key != "batch_size"}
-    settings = checked_settings({key: value for key, value in changes.items() if key in Recipe.model_fields})
+    settings = checked_settings({key: value for key, value in changes.items() if _is_setting(key, value)})
     try:
         options = to_jsonable_python({key: value for key, value in changes.items() if key not in settings})
     except PydanticSerializationError as error:
         raise InputError(f"A workload's options must be numbers, text or paths. {error}") from None
     if init_from is not None and not RunFolder(Path(init_from)).model.is_file():
         raise InputError(f"--init-from {init_from} has no model.safetensors. Give the folder of a finished run.")
+    chosen = _recipe_choice(recipe)
     return RunSpec(
         workload=_workload_name(workload),
         data=None if data is None else locate(data, Display(quiet=World.launched().rank > 0)),
-        options=options,
-        recipe=_recipe_choice(recipe),
+        options=hidden("options", options),
+        recipe=chosen,
+        as_declared=isinstance(recipe, Recipe) or (isinstance(chosen, dict) and is_format_1(Path(recipe))),
+        same_code=same_code,
         settings=settings,
         auto_batch=auto_batch,
         seed=seed,
         init_from=None if init_from is None else _existing(init_from, "--init-from"),
     )
+
+
+def _is_setting(key: str, value: Any) -> bool:
+    """Many models have a switch named `batch_norm`. Yes or no is for the model, and synced or local for the recipe."""
+    is_switch = key == "batch_norm" and str(value).lower() in ("true", "false", "yes", "no", "on", "off", "0", "1")
+    return key in Recipe.model_fields and not is_switch
 
 
 def _workload_name(workload: Workload | PathLike) -> str:
@@ -90,7 +100,7 @@ def command_line(verb: str, workload: object, flags: Mapping[str, Any], changes:
     given = {name: value for name, value in flags.items() if value is not None and value is not False and value != []}
     if isinstance(workload, Workload):
         arguments = [f"{name}={value!r}" for name, value in {**given, **changes}.items()]
-        return f"rampup.{verb}({', '.join(['workload', *arguments])})"
+        return redacted(f"rampup.{verb}({', '.join(['workload', *arguments])})")
     words = ["rampup", verb, str(workload)]
     if isinstance(given.get("recipe"), Recipe):
         changes = given.pop("recipe").model_dump(exclude={"devices", "nodes", "target"}) | dict(changes)
@@ -99,4 +109,4 @@ def command_line(verb: str, workload: object, flags: Mapping[str, Any], changes:
             words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]
     for name, value in changes.items():
         words += ["--set", f"{name}={value if isinstance(value, str | Path) else setting(value)}"]
-    return shlex.join(words)
+    return shell_line(words)

@@ -23,11 +23,12 @@ from rampup.report.live import Display
 from rampup.runs.files import write_text, writing
 from rampup.runs.folder import RunFolder, default_path, require_free
 from rampup.runs.spec import RunSpec, split_reference
+from rampup.secrets import hidden
 from rampup.wording import duration
 
 _USUAL_SECONDS = 3600
 _POLL_SECONDS = (1, 20)  # at first, and at most
-_ON_ONE_CPU = {"devices": 1, "nodes": 1, "precision": "fp32", "compile": False, "cuda_graphs": False, "strategy": "ddp"}
+ON_ONE_CPU = {"devices": 1, "nodes": 1, "precision": "fp32", "compile": False, "cuda_graphs": False, "strategy": "ddp"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +99,7 @@ def plan(asked: Submission, display: Display) -> tuple[Batch, str]:
         mail=asked.mail,
         options=[*site.sbatch, *asked.options],
         modules=[*site.modules, *asked.modules],
-        environment=cache | {name: str(value) for name, value in site.environment.items()},
+        environment=cache | {name: hidden(name, str(value)) for name, value in site.environment.items()},
         setup=site.setup,
         container=container,
     )
@@ -109,7 +110,7 @@ def plan(asked: Submission, display: Display) -> tuple[Batch, str]:
     if spec and asked.load and container is None:
         # This also fetches and prepares the data, for nodes that are offline.
         found = describe(
-            spec.replace(settings=spec.settings | _ON_ONE_CPU, auto_batch=False), Runner(spec.workload, display)
+            spec.replace(settings=spec.settings | ON_ONE_CPU, auto_batch=False), Runner(spec.workload, display)
         )
         display.say(
             f"The workload loads: {found['rows']['train']:,} training rows, {found['parameters']:,} parameters."

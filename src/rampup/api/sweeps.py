@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rampup.api.attempts import Attempts
+from rampup.api.outdated import set_aside_outdated
 from rampup.api.request import command_line
+from rampup.api.runner import Runner
 from rampup.bench.comparing import Change, compare
 from rampup.bench.document import Document
 from rampup.bench.file import read_file
@@ -24,7 +26,8 @@ from rampup.launch.sites import load_site
 from rampup.report.live import Display
 from rampup.report.tracking import checked_trackers, tracked
 from rampup.runs.files import write_text
-from rampup.runs.folder import locked
+from rampup.runs.folder import RunFolder, locked
+from rampup.secrets import hidden_in_shell, redacted, shell_line
 from rampup.wording import amount
 
 _SUMMARY = "sweep.json"
@@ -57,6 +60,7 @@ def bench(
     track: Sequence[str],
     display: Display,
     built_in: bool = False,
+    same_code: bool = False,
 ) -> dict[str, Any]:
     """Does what is left of the file's runs. Returns the content of `sweep.json`, or for a dry run the plan."""
     document = Document(path)
@@ -68,6 +72,7 @@ def bench(
         except InputError as error:
             raise document.error(("systems", name, "site"), error) from None
     out = expanded(out or Path("runs", f"{path.stem}-bench")).absolute()
+    runs = [run.as_stored_in(out) for run in runs]
     attempts = Attempts(file, path.absolute().parent, out)
     trackers = checked_trackers([*track, *["wandb"] * bool(file.wandb and file.wandb.active)])
     for name in dict.fromkeys(
@@ -77,16 +82,20 @@ def bench(
             display.say(f"{name} needs a container engine, and there is none. --built-in runs it without.")
     if dry_run:
         planned = [run.model_dump(include=_PLANNED) | {"command": _command(attempts, run)} for run in runs]
+        planned = [each | {"preparation": redacted(each["preparation"])} for each in planned]
         return {"status": "dry_run", "runs": planned}
     for note in notes_of(runs):
         display.say(note)
     with locked(out):
+        Sweep.read_if_sound(out / _SUMMARY)  # One of a newer format must not be replaced.
         if not (out / _SUMMARY).exists() and any(not entry.name.startswith(".") for entry in out.iterdir()):
             raise InputError(f"{out} is not empty and holds no sweep. Choose another --out.")
+        with closing(runner := Runner("bench", display)):
+            set_aside_outdated(out, runs, runner, same_code)
         if retry:
             for run in runs:
                 for repeat in [repeat for repeat, each in attempts_of(out, run).items() if each.status in _RETRIED]:
-                    shutil.rmtree(attempt_folder(out, run, repeat))
+                    RunFolder(attempt_folder(out, run, repeat)).remove_own_files()
         done = {run.name: attempts_of(out, run) for run in runs}
         _summary(path, attempts, runs, done).write(out / _SUMMARY)
         try:
@@ -149,11 +158,9 @@ def _command(attempts: Attempts, run: Run) -> str:
     """For a workload, the training whose steps are timed."""
     if how := run.measuring:
         return command_line("train", how.workload, {"data": how.data, "recipe": how.recipe}, how.changes)
-    return (
-        shlex.join(attempts.words(run, run.pool, attempt_folder(attempts.out, run, 0)))
-        if run.container
-        else run.command or ""
-    )
+    if run.container:
+        return shell_line(attempts.words(run, run.pool, attempt_folder(attempts.out, run, 0)))
+    return hidden_in_shell(run.command or "")
 
 
 def read_sweep(folder: Path) -> Sweep:

@@ -31,6 +31,7 @@ def predict(
     data: PathLike | None = None,
     out: PathLike | None = None,
     workload: Workload | PathLike | None = None,
+    same_code: bool = False,
     quiet: bool = False,
     **changes: Any,
 ) -> dict[str, Any]:
@@ -41,12 +42,13 @@ def predict(
         data: The rows. The default is the workload's test rows, or for a recommender all its users.
         out: A new .parquet, .jsonl or .csv file, or a folder for `predictions.parquet`. The default is `run`.
         workload: The run's workload, if it was an object or its file has moved.
+        same_code: Its code has changed since the run, but in no way that changes what the weights mean.
         quiet: Show no progress.
         changes: `devices`, `nodes`, `batch_size` or `workers`, or an option of the workload such as `top_k`.
     """
     if idle := [key for key in changes if key in Recipe.model_fields and key not in _OF_USE]:
         raise InputError(f"{idle[0]} has no bearing on predictions. Leave it out.")
-    spec = _spec(run, workload, changes).replace(kind="predict")
+    spec = _spec(run, workload, changes).replace(kind="predict", same_code=same_code)
     target = expanded(run if out is None else out).absolute()
     if target.is_dir() or not target.suffix:
         target /= "predictions.parquet"
@@ -65,6 +67,7 @@ def export(
     formats: Sequence[str] = (),
     out: PathLike | None = None,
     workload: Workload | PathLike | None = None,
+    same_code: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Writes the model for use without rampup. Returns its "inputs", "outputs" and "differences", and "out".
@@ -79,7 +82,7 @@ def export(
     for name in (formats := [formats] if isinstance(formats, str) else list(formats)):
         if name not in FORMATS:
             raise unknown("format", name, FORMATS)
-    spec = _spec(run, workload, {"workers": 0}).replace(kind="export", formats=formats)
+    spec = _spec(run, workload, {"workers": 0}).replace(kind="export", formats=formats, same_code=same_code)
     target = expanded(Path(run, "export") if out is None else out).absolute()
     if target.is_dir() and not target.is_symlink() and target != Path.cwd() and not any(target.iterdir()):
         target.rmdir()
@@ -98,16 +101,20 @@ def _spec(run: PathLike, workload: Workload | PathLike | None, changes: dict[str
     trained, result = RunSpec.read(folder.spec), Result.read(folder.result)
     if trained.kind != "train" or result.recipe is None:
         raise InputError(f"{run} holds a run of `rampup {trained.kind}`. Give the folder of a finished `rampup train`.")
-    file = split_reference(trained.workload)[0]
-    if workload is None and (trained.workload == OBJECT or (file and not file.is_file())):
+    file, name = split_reference(trained.workload)
+    if workload is None and file and (found := Path(trained.where_now(str(file), folder.path))).is_file():
+        workload = f"{found}:{name}"
+    if workload is None and (trained.workload == OBJECT or file):
         lost = f"{file} is gone" if file else "The run was trained from a Workload object"
         raise InputError(f"{lost}. Say where the workload is with --workload file.py[:name], or workload= in Python.")
-    if trained.data and not Path(trained.data).exists() and not set(trained.data) & set("*?["):
+    data = trained.where_now(trained.data, folder.path)
+    if data and not Path(data).exists() and not set(data) & set("*?["):
         raise InputError(f"The run's data {trained.data} is gone, and ids and classes come from it. Put it back.")
     given = build_spec(workload or trained.workload, None, result.recipe.replace(**_PLAIN), 0, None, changes)
     if given.auto_batch:
         raise InputError("auto picks a batch size for training. Give --batch-size a number.")
-    kept = {"data": trained.data, "seed": trained.seed, "options": trained.options | given.options}
+    options = {name: trained.where_now(value, folder.path) for name, value in trained.options.items()}
+    kept = {"data": data, "seed": trained.seed, "options": options | given.options}
     if isinstance(workload, Workload):
         kept |= {"data": None, "options": given.options}
     return given.replace(**kept, hold_back=trained.hold_back, score="valid", init_from=str(folder.path))

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from rampup.bench.plan import Run
 from rampup.bench.results import THROUGHPUT, Attempt
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Failure, Result, Timing
+from rampup.secrets import redacted
 
 _LAST_BYTES = 2**24
 _MOST_METRICS = 50
@@ -31,7 +31,7 @@ def read_outcome(run: Run, folder: Path, log: Path, status: int | None) -> tuple
             return Attempt(status="failed", message=f"The pattern for {unmatched[0]} matches no number in {log}."), None
         return Attempt(status="completed", metrics=metrics), None
     if run.measuring.trains:
-        shutil.rmtree(RunFolder(folder).checkpoints, ignore_errors=True)
+        RunFolder(folder).remove_checkpoints()
         return _trained(Result.read(RunFolder(folder).result), "target" in run.measuring.changes), None
     timing = Timing.read(RunFolder(folder).result)
     return Attempt(status="completed", **timing.model_dump(exclude={"window"})), timing.window
@@ -58,13 +58,14 @@ def _trained(result: Result, to_target: bool) -> Attempt:
         )
     metrics = result.model_dump(include={THROUGHPUT, "peak_memory_bytes"})
     metrics["seconds_to_target" if to_target else "wall_seconds"] = result.seconds
-    return Attempt(status="completed", metrics=metrics, machine=result.machine, data_label=result.data_label)
+    about = result.model_dump(include={"identity", "machine", "data_label"})
+    return Attempt(status="completed", metrics=metrics, **about)
 
 
 def _tail(log: Path) -> str:
     with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, file.seek(0, 2) - _LAST_BYTES))
-        return file.read().decode(errors="replace")
+        return redacted(file.read().decode(errors="replace"))
     return ""
 
 

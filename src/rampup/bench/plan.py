@@ -23,6 +23,7 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import checked_settings
 from rampup.runs.files import Record
 from rampup.runs.spec import split_reference
+from rampup.secrets import hidden
 
 MAX_RUNS = 20_000
 
@@ -49,6 +50,7 @@ class Measuring(Record):
 
 class Run(Record):
     name: str
+    name_in_format_1: str  # It depended on where the file lay.
     system: str
     benchmark: str
     capability: str
@@ -67,6 +69,11 @@ class Run(Record):
     patterns: dict[str, str] = {}
     preparation: str = ""
     notes: list[str] = []  # on what the file asks for and does not get
+
+    def as_stored_in(self, out: Path) -> "Run":
+        """Under the name by which a sweep of format 1 has its attempts, if it has any."""
+        is_stored = (out / "runs" / self.name_in_format_1).exists()
+        return self.model_copy(update={"name": self.name_in_format_1}) if is_stored else self
 
 
 def plan_runs(document: Document, file: SweepFile, built_in: bool = False) -> list[Run]:
@@ -242,11 +249,21 @@ class _Planner:
                 how = self._measuring(params, capability, counts) or self._foreign(texts, capability)
                 how["preparation"] = filled("\n".join(benchmark.preparation), texts)
                 what = (system_name, system.devices_ids, system.cpu, system.site, self.name, capability, params, how)
-                label = "-".join([system_name, self.name, capability, *(f"{name}={params[name]}" for name in varied)])
-                name = f"{re.sub(r'[^A-Za-z0-9=.-]+', '_', label).strip('.-')[:100]}-{digest(what)}"
+                shown = hidden("params", params)
+                label = "-".join([system_name, self.name, capability, *(f"{name}={shown[name]}" for name in varied)])
+                label = re.sub(r"[^A-Za-z0-9=.-]+", "_", label).strip(".-")[:100]
+                names = {
+                    "name": f"{label}-{digest(self._portable(what))}",
+                    "name_in_format_1": f"{label}-{digest(what)}",
+                }
                 yield Run.model_validate(
-                    {"name": name, "capability": capability, "params": params, **shared, **counts, **how}
+                    {**names, "capability": capability, "params": shown, **shared, **counts, **how}
                 )
+
+    def _portable(self, what: object) -> str:
+        """A run's description without secrets, and with its paths as seen from the file's folder."""
+        text, home = hidden("run", repr(what)), self.document.path.absolute().parent
+        return re.sub(rf"(?<=['=]){re.escape(str(home))}(?=[/'])", ".", text)
 
     def _measuring(self, params: Mapping[str, Any], capability: str, counts: dict[str, int]) -> dict[str, Any] | None:
         benchmark = self.benchmark

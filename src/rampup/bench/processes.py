@@ -12,6 +12,8 @@ from typing import IO, NamedTuple
 
 import psutil
 
+from rampup.secrets import redacted
+
 _SAMPLE_SECONDS = 0.25
 # It reads a pipe that closes when the sweep is done with the command, or is killed.
 _GUARD = 'read _; kill -KILL "-$0" 2>/dev/null; {} >/dev/null 2>&1'
@@ -35,18 +37,15 @@ def run_watched(
     clean_up: Sequence[str] = ("true",),
     sample: Callable[[], None] = lambda: None,
 ) -> Ended:
-    """What it prints goes to `log`, but for the W&B key."""
+    """What it prints goes to `log`, but for any secret."""
     if cores:
         os.sched_setaffinity(0, cores)  # of this thread, which its children inherit
     started, peak = time.monotonic(), 0
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = subprocess.Popen(words, cwd=folder, env=environment, start_new_session=True, **streams)  # type: ignore[call-overload]
     guarding = ["sh", "-c", _GUARD.format(shlex.join(clean_up)), str(process.pid)]
-    (
-        copier := threading.Thread(
-            target=_copy, args=(process.stdout, log, environment.get("WANDB_API_KEY")), daemon=True
-        )
-    ).start()
+    copier = threading.Thread(target=_copy, args=(process.stdout, log), daemon=True)
+    copier.start()
     with subprocess.Popen(guarding, stdin=subprocess.PIPE, start_new_session=True):
         while process.poll() is None and not stop.is_set() and time.monotonic() - started < (timeout_seconds or 1e99):
             with suppress(psutil.Error):
@@ -61,7 +60,7 @@ def run_watched(
     return ended
 
 
-def _copy(output: IO[bytes], log: Path, secret: str | None) -> None:
+def _copy(output: IO[bytes], log: Path) -> None:
     with output, log.open("ab", buffering=0) as file:
         for line in output:
-            file.write(line.replace(secret.encode(), b"(the key)") if secret else line)
+            file.write(os.fsencode(redacted(os.fsdecode(line))))

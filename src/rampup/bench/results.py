@@ -8,14 +8,14 @@ from typing import Literal
 
 from rampup.bench.plan import Run
 from rampup.runs.files import Record, Stored
-from rampup.runs.results import Machine
+from rampup.runs.results import Identified, Machine
 
 Status = Literal["completed", "failed", "out_of_memory", "timed_out", "unsupported", "pending"]
 
 THROUGHPUT = "samples_per_second"
 
 
-class Attempt(Stored):
+class Attempt(Identified):
     """It exists only once the attempt is over."""
 
     status: Status
@@ -108,7 +108,7 @@ def attempt_folder(out: Path, run: Run, repeat: int) -> Path:
 
 def attempts_of(out: Path, run: Run) -> dict[int, Attempt]:
     paths = {repeat: attempt_folder(out, run, repeat) / "attempt.json" for repeat in range(run.repeats)}
-    return {repeat: Attempt.read(path) for repeat, path in paths.items() if path.exists()}
+    return {repeat: attempt for repeat, path in paths.items() if (attempt := Attempt.read_if_sound(path))}
 
 
 def row_of(run: Run, command: str, attempts: Sequence[Attempt]) -> Row:

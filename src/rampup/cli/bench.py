@@ -23,6 +23,7 @@ def bench(
     built_in: Annotated[
         bool, Option("--built-in", help="Run the harness's eight templates as rampup's workloads, with no containers.")
     ] = False,
+    same_code: options.SameCode = False,
     track: options.Track = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and their commands.")] = False,
     as_json: options.Json = False,
@@ -38,7 +39,7 @@ def bench(
             {"file": str(file)}, lambda console, _: console.print(f"Wrote {file}. Now: rampup bench {file}"), as_json
         )
         return
-    found = sweeps.bench(file, out, dry_run, retry_failed, track or (), Display(), built_in)
+    found = sweeps.bench(file, out, dry_run, retry_failed, track or (), Display(), built_in, same_code)
     output.show(found, sweep_tables.show_plan if dry_run else sweep_tables.show_result, as_json)
     if bad := sum(run.get("status") in _BAD for run in found["runs"]):
         raise RunError(f"{bad:,} run(s) failed or timed out. --retry-failed tries them again.")

@@ -46,12 +46,14 @@ def predict(
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the workload, or workers.")
     ] = None,
     workload: Workload = None,
+    same_code: options.SameCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a prediction for every row, in order."""
     flags = {"devices": devices, "nodes": nodes, "batch_size": batch_size, "top_k": top_k}
     changes = options.changes(assignments, options.reserved(rampup.predict), **flags)
-    output.show(rampup.predict(run, data=data, out=out, workload=workload, **changes), _show_predictions, as_json)
+    predicted = rampup.predict(run, data=data, out=out, workload=workload, same_code=same_code, **changes)
+    output.show(predicted, _show_predictions, as_json)
 
 
 @app.command(epilog="Example: `rampup export runs/first --format onnx --out served`")
@@ -62,10 +64,12 @@ def export(
     ] = None,
     out: Annotated[Path | None, Option(help="A new folder. The default is RUN/export.")] = None,
     workload: Workload = None,
+    same_code: options.SameCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a trained model for ONNX Runtime, torch.export, Triton or jax.export, and check its answers."""
-    output.show(rampup.export(run, formats=formats or (), out=out, workload=workload), _show_exported, as_json)
+    exported = rampup.export(run, formats=formats or (), out=out, workload=workload, same_code=same_code)
+    output.show(exported, _show_exported, as_json)
 
 
 def _show_workloads(console: Console, found: dict[str, Any]) -> None:

@@ -23,6 +23,9 @@ Nodes = Annotated[int | None, Option(help="Nodes of the Slurm job that this runs
 Seed = Annotated[int, Option(help="Fixes the initial weights, the order of rows and random transforms.")]
 Out = Annotated[Path | None, Option(help="The run folder. The default is a new one under runs/.", readable=False)]
 Resume = Annotated[bool, Option("--resume", help="Continue what is in --out.")]
+SameCode = Annotated[
+    bool, Option("--same-code", help="Reuse earlier work although the code has changed, since the change is harmless.")
+]
 InitFrom = Annotated[Path | None, Option(metavar="RUN", help="Start from the weights of a finished run.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Load everything and show the plan, but do not train.")]
 Track = Annotated[list[str] | None, Option(help="Also send the run to wandb or tensorboard.", show_default=False)]
@@ -30,7 +33,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout, a
 
 BatchSize = Annotated[str | None, _recipe_flag("The global batch, over all devices. For train, also auto.")]
 Lr = Annotated[float | None, _recipe_flag("The learning rate.")]
-Optimizer = Annotated[str | None, _recipe_flag("sgd, adam, adamw, lars or lamb.")]
+Optimizer = Annotated[str | None, _recipe_flag("sgd, adam, adamw, lars, lamb, or own for the workload's.")]
 Epochs = Annotated[float | None, _recipe_flag("Passes over the training rows; a fraction is allowed.")]
 Precision = Annotated[str | None, _recipe_flag("fp32, tf32, bf16, fp16 or auto.")]
 Set = Annotated[

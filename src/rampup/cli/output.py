@@ -54,6 +54,9 @@ def show_plan(console: Console, plan: dict[str, Any]) -> None:
         console.print(rule)
     for note in plan["notes"]:
         console.print(note)
+    if expected := plan.get("expected_seconds"):
+        stages = ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in expected.items())
+        console.print(f"Expect about {duration(sum(expected.values()))} in all: {stages}.")
     first = f" in the first of {plan['periods']:,} periods" if plan["periods"] else ""
     console.print(f"A run takes {plan['steps']:,} steps{first}. This was a dry run, so nothing was trained or stored.")
 
@@ -95,6 +98,8 @@ def show_check(console: Console, result: dict[str, Any]) -> None:
 def show_scaling(console: Console, outcome: dict[str, Any]) -> None:
     folder, repaid = near(outcome["out"]), outcome["runs_to_repay"]
     console.print(f"\n{outcome['verdict']}: {outcome['summary']}", style="bold")
+    for warning in outcome["warnings"]:
+        console.print(f"Warning: {warning}", style="yellow")
     console.print(
         f"The search took {duration(outcome['search_seconds'])}, and everything "
         f"{duration(sum(outcome['seconds'].values()))}" + (f", which {repaid:,} runs repay." if repaid else ".")

@@ -30,7 +30,7 @@ class Source(Protocol):
         """These rows, as a dict of columns if the source has columns."""
 
     def fingerprint(self) -> str:
-        """A quick digest that tells this data from other data."""
+        """A quick digest of the size and of a sample of the rows."""
 
 
 def open_source(
@@ -131,7 +131,7 @@ class Arrays:
             listed = ", ".join(f"{name!r} has {length:,}" for name, length in lengths.items())
             raise InputError(f"The columns must have the same number of rows, but {listed}.")
         self._count = next(iter(lengths.values()), 0)
-        self._columns = Columns(columns)
+        self.columns, self._columns = columns, Columns(columns)
 
     def __len__(self) -> int:
         return self._count
@@ -169,22 +169,22 @@ class Items:
 
         if isinstance(dataset, IterableDataset):
             raise InputError("An IterableDataset cannot be shared out exactly. Pass a map-style Dataset.")
-        self._dataset = dataset
+        self.dataset = dataset
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.dataset)
 
     def take(self, rows: NDArray[np.int64]) -> Iterator[Any]:
         """Each row is decoded only as it is asked for, so that the caller can seed it first."""
-        return (self._dataset[row] for row in rows.tolist())
+        return (self.dataset[row] for row in rows.tolist())
 
     def fingerprint(self) -> str:
         from torch.utils.data import Subset
 
-        if callable(own := getattr(self._dataset, "fingerprint", None)):
+        if callable(own := getattr(self.dataset, "fingerprint", None)):
             return _digest(len(self), own())
-        chosen = self._dataset.indices[:64] if isinstance(self._dataset, Subset) else ()
-        return _digest(type(self._dataset).__name__, len(self), list(map(int, chosen)))
+        chosen = self.dataset.indices[:64] if isinstance(self.dataset, Subset) else ()
+        return _digest(type(self.dataset).__name__, len(self), list(map(int, chosen)))
 
 
 def _digest(*parts: object) -> str:

@@ -1,16 +1,19 @@
 """The one folder for fetched and prepared data."""
 
 import hashlib
+import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rampup.disk import expanded, making
 from rampup.errors import InputError, RunError
 
-_REMEMBERED_FROM_BYTES = 2**26
+_REMEMBERED_FROM_BYTES, _REMEMBERED_FROM_FILES = 2**26, 1000  # Less is read in under a tenth of a second.
+_MOST_READ_BYTES = 2**36  # Five minutes at the 200 MB/s of a slow shared disk
 
 
 def cache_folders() -> list[Path]:
@@ -48,21 +51,42 @@ def making_folder(target: Path) -> Iterator[Path | None]:
 
 
 def content_digest(path: Path) -> str:
-    """Of all the file's bytes. For a large file it is remembered for as long as the file is untouched."""
+    """Of all the file's bytes."""
+    return _remembered([path], lambda sizes: _sha256(path))
+
+
+def files_digest(paths: Sequence[Path]) -> str:
+    """Of the files' bytes, in order. Of more than `_MOST_READ_BYTES`, it takes every size and every n-th file."""
+
+    def digest(sizes: list[int]) -> str:
+        stride = max(1, math.ceil(sum(sizes) / _MOST_READ_BYTES))
+        with ThreadPoolExecutor() as pool:
+            return hashlib.sha256(repr((sizes, list(pool.map(_sha256, paths[::stride])))).encode()).hexdigest()
+
+    return digest([]) if not paths else _remembered(paths, digest, "set")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _remembered(paths: Sequence[Path], digest: Callable[[list[int]], str], kind: str = "file") -> str:
+    """`digest(sizes)`. For many or large files it is kept in the cache, for as long as they are untouched."""
     try:
-        status = path.stat()
-        note = None
-        if status.st_size >= _REMEMBERED_FROM_BYTES:
-            identity = (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            note = cached("digests", hashlib.sha256(repr(identity).encode()).hexdigest())
-            if note.exists():
-                return note.read_text()
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        statuses = [path.stat() for path in paths]
+        sizes, note = [status.st_size for status in statuses], None
+        if sum(sizes) >= _REMEMBERED_FROM_BYTES or len(paths) >= _REMEMBERED_FROM_FILES:
+            stamps = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
+            with suppress(InputError):  # Without a cache it only takes longer.
+                note = cached("digests", hashlib.sha256(repr((kind, stamps)).encode()).hexdigest())
+        if note and note.exists():
+            return note.read_text()
+        found = digest(sizes)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from None
     if note:
         with suppress(OSError), making(note) as partial:
             if partial:
-                partial.write_text(digest)
-    return digest
+                partial.write_text(found)
+    return found

@@ -68,7 +68,8 @@ def prepare_clicks(path: Path, options: ClickOptions) -> Clicks:
     entries = _entries(path)
     splits = by_split(entries, lambda entry: entry.inner_path) if len(entries) > 1 else {"train": entries}
     to_hold_out(splits, path)
-    folder = _cache_folder(entries, options, [len(splits.get(split, ())) for split in SPLITS])
+    places = {id(entry): place for place, entry in enumerate(entries)}
+    folder = _cache_folder(entries, options, [[places[id(each)] for each in splits.get(split, ())] for split in SPLITS])
     with making_folder(folder) as partial:
         if partial:
             with database(partial.parent) as db:

@@ -12,6 +12,7 @@ import torch
 from rampup.data.order import Span
 from rampup.engine.backend import Backend
 from rampup.engine.frameworks import framework_of, open_backend
+from rampup.engine.identity import identity_of
 from rampup.engine.job import Job
 from rampup.engine.loop import take_steps
 from rampup.engine.probing import IDLING, time_steps
@@ -26,7 +27,7 @@ _BLOCK_SECONDS = 0.25
 
 def benchmark(job: Job) -> Timing:
     """The throughput is of steps that follow each other freely. Waiting for each slows them, so that comes after."""
-    job = job.with_recipe(job.recipe.replace(**IDLING, grow_batch=1))
+    asked, job = job, job.with_recipe(job.recipe.replace(**IDLING, grow_batch=1))
     backend, seconds, mode = open_backend(job), job.spec.max_seconds or 1, job.spec.mode
     with closing(take_steps(job, backend) if mode == "training" else _without_updates(job, backend)) as steps:
         for _ in range(_WARM_STEPS):
@@ -44,7 +45,8 @@ def benchmark(job: Job) -> Timing:
         if mode == "training":
             metrics |= _split(job, backend, steps, len(single))
     machine = framework_of(job.workload).machine()
-    timing = Timing(metrics=metrics, window=window, machine=machine, data_label=job.workload.data_label)
+    label, identity = job.workload.data_label, identity_of(asked, backend)
+    timing = Timing(identity=identity, metrics=metrics, window=window, machine=machine, data_label=label)
     if job.world.rank == 0:
         timing.write(job.folder.result)
     return timing

@@ -48,7 +48,7 @@ class CheckpointWriter:
         folder = self._folder.checkpoints
         with writing(folder):
             folder.mkdir(exist_ok=True)
-            for abandoned in folder.glob(".*"):
+            for abandoned in folder.glob(".*unnamed*"):
                 abandoned.unlink()
             save_tree(unnamed := folder / ".unnamed", tree)
             unnamed.replace(folder / f"step-{step:09}-{_checksum(unnamed)}.safetensors")

@@ -1,32 +1,33 @@
 """The run that tells the planning side what a workload is."""
 
 import dataclasses
-import hashlib
 
 from rampup.engine.evaluation import evaluate, quality_metrics
-from rampup.engine.frameworks import framework_of, open_backend
+from rampup.engine.frameworks import framework_of, open_backend, rehearse
+from rampup.engine.identity import identity_of
 from rampup.engine.job import Job
 from rampup.runs.results import Description
-from rampup.runs.spec import split_reference
 
 
 def describe(job: Job) -> Description:
+    rehearse(job)
     workload, backend = job.workload, open_backend(job)
     untrained = [_untrained_scores(job, seed) for seed in job.spec.untrained_seeds if "test" in job.feeds]
-    file, _ = split_reference(job.spec.workload)
+    quality_measure = next(iter(untrained[0])) if untrained else None
     description = Description(
-        recipe=job.recipe,
+        identity=identity_of(job, backend),
+        recipe=backend.recipe,
         rows=job.rows,
-        steps=sum(1 for _ in job.steps()),
+        steps=job.count_steps(),
         periods=len(workload.periods or ()),
         notes=list(job.notes),
         parameters=backend.parameter_count,
-        quality_measure=next(iter(untrained[0])) if untrained else None,
-        direction=workload.direction,
+        quality_measure=quality_measure,
+        direction=workload.direction_of(quality_measure),
+        direction_is_stated=workload.stated_direction(quality_measure) is not None,
         margin=workload.margin,
         data_label=workload.data_label,
         fingerprint=job.fingerprint(),
-        code=hashlib.sha256(file.read_bytes()).hexdigest() if file else None,
         own_optimizer=workload.optimizer is not None,
         own_schedule=workload.schedule is not None,
         tunable=backend.tunable(),

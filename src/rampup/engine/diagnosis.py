@@ -1,6 +1,7 @@
 """Signs in a run's history that something is wrong with it. Each function gives its warnings by kind."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from rampup.runs.results import Evaluation, best_of
 
@@ -68,6 +69,14 @@ def final_warnings(
     elif "stall" in earlier:
         warnings |= curve_warnings(curve, direction)
     return list(warnings.values())
+
+
+def falls_with_the_loss(curve: Sequence[Evaluation], is_whole: bool) -> bool:
+    """Whether the quality behaves as an error would. A run that goes on must show that for a while first."""
+    if best_of(curve, 1) is not curve[0] or not (is_whole or len(curve) > _STALLED_EVALUATIONS):
+        return False
+    always_falls = all(b.quality < a.quality and b.train_loss < a.train_loss for a, b in pairwise(curve))
+    return always_falls or _worsens_as_the_loss_falls(curve, 1)
 
 
 def _worsens_as_the_loss_falls(curve: Sequence[Evaluation], direction: int) -> bool:

@@ -9,6 +9,7 @@ from rampup.engine.describing import describe
 from rampup.engine.doctor import examine
 from rampup.engine.exporting import export
 from rampup.engine.frameworks import framework_of
+from rampup.engine.identity import identity_as_loaded
 from rampup.engine.job import open_job
 from rampup.engine.predicting import predict
 from rampup.engine.probing import probe
@@ -22,6 +23,7 @@ from rampup.errors import InputError
 from rampup.runs.files import Stored
 from rampup.runs.folder import RunFolder
 from rampup.runs.spec import RunSpec
+from rampup.secrets import printing_no_secrets
 from rampup.workload import Workload
 from rampup.world import World
 
@@ -42,7 +44,7 @@ _BEFORE_LOADING = {"KERAS_BACKEND": "torch", "XLA_PYTHON_CLIENT_PREALLOCATE": "f
 def execute(folder: RunFolder, world: World, given: Workload | None = None, store: Store | None = None) -> Stored:
     """Does what the folder's spec asks for. Rank 0 also leaves the result in the folder."""
     spec, device, pulse = RunSpec.read(folder.spec), pick_device(world), Pulse()
-    with settings_restored(device), pulse.beating(folder, world.rank):
+    with settings_restored(device), pulse.beating(folder, world.rank), printing_no_secrets():
         if spec.kind == "doctor":
             pulse.set_limit(_DOCTORS_PATIENCE_SECONDS)
             pulse.mark("in a test all-reduce")
@@ -55,7 +57,8 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
         for name, value in _BEFORE_LOADING.items():
             os.environ.setdefault(name, value)
         seed_all(0)  # An unseeded split of the data then comes out the same on every rank and in every run.
-        workload = load_workload(spec, given)
+        loaded = load_workload(spec, given)
+        workload = loaded.workload
         recipe = choose_recipe(spec, workload)
         pulse.set_limit(recipe.stall_seconds)
         if recipe.strategy == "dp" and world.size > 1:
@@ -68,6 +71,9 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
             job = open_job(spec, folder, world, workload, recipe, pulse)
             if len(set(ranks.gather(job.fingerprint()))) > 1:
                 raise InputError("The ranks built different data. Seed whatever makes or splits the workload's rows.")
+            if spec.kind != "trace":  # A check is never reused.
+                identity = identity_as_loaded(job, loaded) if world.rank == 0 else job.identity
+                job = dataclasses.replace(job, identity=ranks.gather(identity)[0])
             if spec.auto_batch:
                 choice = choose_batch(job, ranks)
                 job = dataclasses.replace(job.with_recipe(recipe.replace(**choice.settings)), notes=choice.explanation)

@@ -14,6 +14,7 @@ from rampup.extras import missing_extra
 from rampup.runs.files import write_text
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Failure
+from rampup.secrets import redacted
 from rampup.world import World
 
 _LIBRARIES = (
@@ -27,7 +28,6 @@ _LOST_PEER = re.compile(
 _FIXES = {
     "Duplicate GPU detected": "Two ranks share a GPU. Start no more tasks on a node than it has GPUs.",
     "mixed torch.Tensor and DTensor": "Under fsdp, a layer's weights can be used only inside that layer's forward.",
-    "mark a variable ready only once": "With several ranks, activation checkpointing needs use_reentrant=False.",
     "more than 1 value per channel": "Batch norm needs two rows on each device. Raise the batch or micro_batch_size.",
 }
 
@@ -42,13 +42,13 @@ def as_failure(error: Exception, world: World, folder: RunFolder) -> Failure:
         return Failure(kind="input" if isinstance(error, InputError) else "failed", message=message, time=time.time())
     if is_out_of_memory(error):
         message = (
-            f"{who} ran out of memory. Keep the batch and accumulate it in parts with --set micro_batch_size=N, or "
-            "spread a large model over the devices with --set strategy=fsdp."
+            f"{who} ran out of memory. Keep the batch and accumulate it in parts with --set micro_batch_size=N (batch "
+            "norm then needs batch_norm=local), or spread a large model over the devices with --set strategy=fsdp."
         )
         return Failure(kind="out_of_memory", message=message, time=time.time())
     hint = "".join(f"\n{fix}" for symptom, fix in _FIXES.items() if symptom in str(error))
     with suppress(RunError):
-        write_text(folder.stack(world.rank), "".join(traceback.format_exception(error)))
+        write_text(folder.stack(world.rank), redacted("".join(traceback.format_exception(error))))
         hint += f"\nThe stack is in {folder.stack(world.rank)}."
     if world.size > 1 and isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
         message = f"{who} lost its connection to the other ranks. Check the network. {locate(error)}{hint}"
@@ -78,4 +78,4 @@ def locate(error: BaseException) -> str:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
     place = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
-    return f"{place}{type(error).__name__}: {str(error).strip()}"
+    return redacted(f"{place}{type(error).__name__}: {str(error).strip()}")

@@ -14,8 +14,9 @@ from rampup.data.sources import open_source
 from rampup.engine.pulse import Pulse
 from rampup.errors import InputError
 from rampup.recipe import Recipe
-from rampup.recipe.schedule import Step, plan_steps
+from rampup.recipe.schedule import Step, count_steps, plan_steps, total_samples
 from rampup.runs.folder import RunFolder
+from rampup.runs.identity import Identity
 from rampup.runs.spec import RunSpec
 from rampup.workload import Workload
 from rampup.world import World
@@ -35,6 +36,7 @@ class Job:
     pulse: Pulse
     notes: Sequence[str] = ()  # on how the recipe came about
     period: int = 0  # of a workload that has periods
+    identity: Identity = dataclasses.field(default_factory=Identity)  # as far as it is known before the model is built
 
     @property
     def rows(self) -> dict[str, int]:
@@ -58,11 +60,23 @@ class Job:
         feeds = _open_feeds(workload, self.world, seed, self.recipe.workers)
         return dataclasses.replace(self, workload=workload, feeds=feeds, period=number)
 
+    def after_periods(self, finished: int) -> "Job":
+        """The job in the period that follows, or in the last. Without periods it stays as it is."""
+        return self.in_period(min(finished, len(self.workload.periods) - 1)) if self.workload.periods else self
+
     def progress(self, within_period: float) -> float:
         return (self.period + within_period) / len(self.workload.periods or [None])
 
     def steps(self, samples: int = 0, steps: int = 0) -> Iterator[Step]:
         return plan_steps(self.recipe, len(self.feeds["train"]), self.workload.schedule, samples, steps)
+
+    def count_steps(self, samples: int | None = None) -> int:
+        """For the first `samples` samples, or for the whole run."""
+        rows = len(self.feeds["train"])
+        if samples is not None:
+            return count_steps(self.recipe, rows, samples)
+        whole = count_steps(self.recipe, rows, total_samples(self.recipe, rows))
+        return min(whole, self.recipe.max_steps or whole)
 
     def micro_spans(self, step: Step) -> list[Span]:
         """The step cut into global micro-batches, so that all ranks take the same number of them.
@@ -81,6 +95,7 @@ class Job:
         return self._fitting(self.recipe.batch_size if training else evaluated)
 
     def fingerprint(self) -> str:
+        """A quick digest of a sample of the data. `identity` has the digests of all of it."""
         parts = " ".join(feed.source.fingerprint() for feed in self.feeds.values())
         if self.workload.periods:  # The others are not opened for this, so their names and the label stand for them.
             parts += repr((list(self.workload.periods), self.workload.data_label))

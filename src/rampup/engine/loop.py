@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from rampup.data.order import Span
 from rampup.engine.backend import Backend, Sum
-from rampup.engine.diagnosis import curve_warnings, evaluations_since_best, loss_warnings
+from rampup.engine.diagnosis import curve_warnings, evaluations_since_best, falls_with_the_loss, loss_warnings
 from rampup.engine.evaluation import evaluate, quality_metrics
 from rampup.engine.job import Job
 from rampup.engine.pace import Pace
@@ -17,7 +17,9 @@ from rampup.recipe.schedule import Step, total_samples
 from rampup.runs.results import Evaluation, PeriodScore, best_of
 from rampup.runs.signals import is_preemption
 
-Ending = Literal["epochs", "max_steps", "target", "patience", "interrupted", "preempted", "diverged", "out_of_time"]
+Ending = Literal[
+    "epochs", "max_steps", "target", "patience", "interrupted", "preempted", "diverged", "out_of_time", "no_direction"
+]
 
 _SECONDS_BETWEEN_MEETINGS = 0.25
 
@@ -39,6 +41,12 @@ class Progress:
     periods: list[PeriodScore] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)  # by kind
     best_weights: dict[str, Any] | None = None
+    direction: int | None = None  # by which those were chosen
+
+    @property
+    def quality_measure(self) -> str | None:
+        scored: list[Evaluation | PeriodScore] = [*self.curve[:1], *self.periods[:1]]
+        return next(iter(scored[0].metrics)) if scored else None
 
 
 def take_steps(job: Job, backend: Backend, samples: int = 0, steps: int = 0) -> Generator[Step, None, None]:
@@ -72,7 +80,7 @@ def train(job: Job, backend: Backend, progress: Progress, signals: Sequence[int]
     meetings the loop never waits for the device. The clock is the mean of the ranks' clocks, so it too is agreed.
     """
     recipe, total = job.recipe, total_samples(job.recipe, job.rows["train"])
-    origin, direction = time.perf_counter() - progress.seconds, job.workload.direction
+    origin = time.perf_counter() - progress.seconds
     pace, stride = Pace(backend, job.world.size), 1  # steps from one meeting to the next
 
     def meet(*values: float) -> tuple[float, list[float]]:
@@ -103,7 +111,7 @@ def train(job: Job, backend: Backend, progress: Progress, signals: Sequence[int]
                 progress=job.progress(step.samples / total),
                 seconds=progress.seconds,
                 loss=loss,
-                lr=recipe.peak_lr * step.lr_factor,
+                lr=backend.recipe.peak_lr * step.lr_factor,
                 samples_per_second=(step.samples - progress.samples) / elapsed,
             )
             began_anew = progress.samples == 0
@@ -124,6 +132,9 @@ def train(job: Job, backend: Backend, progress: Progress, signals: Sequence[int]
                 metrics = evaluate(job, backend, "valid", quality_metrics(job.workload))
                 meet()
                 quality = _add_to_curve(job, backend, progress, metrics)
+                direction = job.workload.direction_of(progress.quality_measure)
+                if _direction_is_in_doubt(job, progress, is_last=step.samples == total):
+                    return "no_direction"
                 warn(loss_warnings(progress.first_loss, progress.curve[-1].train_loss, progress.steps))
                 warn(curve_warnings(progress.curve, direction) if step.samples < total and not recipe.patience else {})
                 if recipe.target is not None and direction * (quality - recipe.target) >= 0:
@@ -143,6 +154,17 @@ def train(job: Job, backend: Backend, progress: Progress, signals: Sequence[int]
     return "epochs" if progress.samples == total else "max_steps"
 
 
+def _direction_is_in_doubt(job: Job, progress: Progress, is_last: bool) -> bool:
+    """Whether nothing says that a higher quality is better, and the run's own course suggests otherwise."""
+    if job.workload.stated_direction(progress.quality_measure) is not None:
+        return False
+    curve, recipe = progress.curve, job.recipe
+    if len(curve) == 1:
+        return recipe.target is not None and curve[0].quality >= recipe.target
+    is_about_to_stop = is_last or evaluations_since_best(curve, 1) >= (recipe.patience or math.inf)
+    return job.spec.score != "valid" and falls_with_the_loss(curve, is_about_to_stop)
+
+
 def _drained_loss(progress: Progress) -> float:
     loss = Sum(progress.loss_total, progress.loss_weight).mean
     progress.loss_total = progress.loss_weight = 0
@@ -159,7 +181,8 @@ def _add_to_curve(job: Job, backend: Backend, progress: Progress, metrics: dict[
         metrics=metrics,
     )
     progress.curve.append(point)
-    if best_of(progress.curve, job.workload.direction) is point:
+    progress.direction = job.workload.direction_of(progress.quality_measure)
+    if best_of(progress.curve, progress.direction) is point:
         progress.best_weights = backend.weights()
     job.record("valid", epoch=point.samples / job.rows["train"], **point.model_dump())
     return point.quality

@@ -14,6 +14,7 @@ from rampup.errors import RunError
 from rampup.recipe import Recipe
 from rampup.runs.beats import Beat, beat_seconds
 from rampup.runs.folder import RunFolder
+from rampup.secrets import redacted
 
 READING, EVALUATING = "reading data", "evaluating"
 
@@ -112,4 +113,5 @@ def _current_frames() -> dict[int, FrameType]:
 
 
 def _stack(title: str, frame: FrameType) -> str:
-    return f"{title}, most recent call last:\n" + "".join(traceback.format_stack(frame, _SHOWN_FRAMES)).rstrip()
+    lines = "".join(traceback.format_stack(frame, _SHOWN_FRAMES)).rstrip()
+    return redacted(f"{title}, most recent call last:\n{lines}")

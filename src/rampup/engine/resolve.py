@@ -3,7 +3,8 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -14,25 +15,61 @@ from rampup.engine.failures import blaming_the_workload
 from rampup.errors import InputError, unknown
 from rampup.extras import require_extras
 from rampup.recipe import Recipe
+from rampup.runs.modules import is_local
 from rampup.runs.spec import RunSpec, split_reference
+from rampup.secrets import revealed
 from rampup.workload import Workload
 
 _MODULE_NAME = "rampup_workload_file"
 
 
-def load_workload(spec: RunSpec, given: Workload | None = None) -> Workload:
+@dataclass(frozen=True)
+class Loaded:
+    """A workload, and what it was made from."""
+
+    workload: Workload
+    file: Path | None  # None for an object, and for a workload that is built in
+    modules: dict[str, Path]  # the local ones that loading it imported
+    arguments: dict[str, Any]  # of its function
+    defaults: dict[str, Any]
+
+
+def load_workload(spec: RunSpec, given: Workload | None = None) -> Loaded:
     """The spec's workload. A function is called with the data path and the options."""
-    options = spec.options | ({"data": spec.data} if spec.data else {})
+    options = _with_secrets(spec.options) | ({"data": spec.data} if spec.data else {})
+    imported_before = set(sys.modules)
+    arguments, defaults = {}, {}
     with blaming_the_workload("The workload cannot be loaded."):
-        found = given or _find(spec.workload)
+        found, file = (given, None) if given else _find(spec.workload)
         if callable(found):
-            found = found(**_arguments(found, options, spec.workload))
+            parameters = inspect.signature(found).parameters.values()
+            defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+            arguments = _arguments(found, options, spec.workload)
+            found = found(**arguments)
         elif options and isinstance(found, Workload):
             if "data" in options:
                 raise InputError("This workload has its data already. To use --data, write `def workload(data): ...`.")
             raise unknown("option", next(iter(options)), Recipe.model_fields)
     if not isinstance(found, Workload):
         raise InputError(f"{spec.workload} gives a {type(found).__name__}. It must give a rampup.Workload.")
+    modules = _modules_beside(file, sys.modules.keys() - imported_before) if file else {}
+    return Loaded(found, file, modules, arguments, defaults)
+
+
+def _with_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(revealed(options))
+    except KeyError as error:
+        raise InputError(f"An option is a secret, which is never stored. Put it in the variable {error}.") from None
+
+
+def _modules_beside(file: Path, names: Iterable[str]) -> dict[str, Path]:
+    """Those of the named modules that lie in the file's folder or below."""
+    found = {}
+    for name in names:
+        path = Path(str(getattr(sys.modules[name], "__dict__", {}).get("__file__")))
+        if path.suffix == ".py" and path != file and path.is_relative_to(file.parent) and is_local(path):
+            found[name] = path
     return found
 
 
@@ -48,16 +85,19 @@ def choose_recipe(spec: RunSpec, workload: Workload) -> Recipe:
     return base.replace(**spec.settings)
 
 
-def _find(reference: str) -> Any:
+def _find(reference: str) -> tuple[Any, Path | None]:
+    """The workload or its function, and its file unless it is built in."""
     file, name = split_reference(reference)
     if file:
-        return _from_file(file, name)
+        return _from_file(file, name), file
     registered = entry_points(group="rampup.workloads")
     if name not in registered.names:
         own = f"{name}.py" if Path(f"{name}.py").is_file() else "file.py[:name]"
         raise InputError(f"{unknown('workload', name, registered.names)} Or give your own as {own}.")
     require_extras(registered[name].extras, name)
-    return registered[name].load()
+    found, module = registered[name].load(), registered[name].module
+    own_file = None if module.startswith("rampup.") else sys.modules[module].__file__
+    return found, Path(own_file) if own_file else None
 
 
 def _from_file(path: Path, attribute: str) -> Any:

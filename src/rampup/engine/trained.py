@@ -4,24 +4,28 @@ from pathlib import Path
 
 from rampup.engine.backend import Backend
 from rampup.engine.frameworks import open_backend
+from rampup.engine.identity import identity_of
 from rampup.engine.job import Job
 from rampup.engine.torch.storage import load_weights
 from rampup.errors import InputError
 from rampup.runs.folder import RunFolder
+from rampup.runs.identity import difference
 from rampup.runs.results import Result
 
 
 def open_trained(job: Job) -> tuple[Job, Backend]:
-    """Ids, classes and vocabularies come from the training data, so that must be as it was."""
+    """Builds the run's model and loads its weights. Its code must be as it was, and so must its data.
+
+    Ids, classes and vocabularies come from the training data.
+    """
     run = RunFolder(Path(job.spec.init_from or ""))
     result = Result.read(run.result)
-    if periods := len(job.workload.periods or ()):
-        job = job.in_period(min(len(result.periods), periods - 1))
-    if job.fingerprint() != result.fingerprint:
-        raise InputError(
-            f"The data has changed since the run in {run.path} was trained, so its ids and classes may have too. "
-            "Restore it. For new rows, use `rampup predict --data`."
-        )
+    job = job.after_periods(len(result.periods))
     backend = open_backend(job)
+    if change := difference(result.identity.of_model(), identity_of(job, backend), job.spec.same_code):
+        raise InputError(
+            f"The weights in {run.path} were trained for other work: {change}. Restore what they were trained with. "
+            "For new rows, use `rampup predict --data`."
+        )
     backend.load_weights(load_weights(run.model))
     return job, backend

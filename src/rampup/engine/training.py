@@ -1,9 +1,6 @@
 """A training run from start to finish: resume, the loop, the final scores and the files."""
 
-import dataclasses
-import math
 import os
-import shutil
 import statistics
 import time
 from contextlib import closing
@@ -11,36 +8,39 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rampup.data.lanes import Layout
 from rampup.engine.backend import Backend
-from rampup.engine.checkpoints import CheckpointWriter, newest_sound
+from rampup.engine.checkpoints import CheckpointWriter
 from rampup.engine.diagnosis import final_warnings
 from rampup.engine.evaluation import evaluate, quality_metrics
-from rampup.engine.frameworks import framework_of, open_backend
+from rampup.engine.frameworks import framework_of, open_backend, rehearse
+from rampup.engine.identity import identity_of
 from rampup.engine.job import Job
 from rampup.engine.loop import Ending, Progress, train
 from rampup.engine.periods import mean_scores, train_periods
-from rampup.engine.torch.storage import load_tree, load_weights, save_weights
+from rampup.engine.resuming import checkpoint_of, earlier_result, restore
+from rampup.engine.torch.storage import load_weights, save_weights
 from rampup.errors import InputError
 from rampup.recipe.scaling import explain_rate
 from rampup.runs.files import write_text
 from rampup.runs.folder import RunFolder
-from rampup.runs.results import Evaluation, PeriodScore, Result, best_of
+from rampup.runs.results import Result, best_of
 from rampup.runs.signals import stop_requests
 
 _FINISHED = ("epochs", "target", "patience")
 _COMPLETE = (*_FINISHED, "max_steps")
-_RECORDS = {"curve": Evaluation, "periods": PeriodScore}
 _SAVING = "saving"
 
 
 def run_training(job: Job) -> Result:
+    rehearsal_notes = rehearse(job) if job.spec.score == "all" else []  # A search rehearses once, and not each trial.
     started = time.perf_counter()
     backend = open_backend(job)
-    job, progress = _restore(job, backend)
+    if (earlier := earlier_result(job, backend)) and earlier.is_complete(job.recipe.max_steps):
+        return earlier
+    job, progress = restore(job, backend) or _begin(job, backend)
     resumed_from_step = progress.steps or None
     progress.seconds += statistics.fmean(backend.gather(time.perf_counter() - started))  # The ranks decide by it.
-    for note in (*job.notes, *backend.choices(), *_notes(job, progress)):
+    for note in (*job.notes, *backend.choices(), *rehearsal_notes, *_notes(job, backend, progress)):
         job.record("note", text=note)
 
     with stop_requests(impatient=job.world.size == 1) as signals:
@@ -50,10 +50,17 @@ def run_training(job: Job) -> Result:
                 job, ending = train_periods(job, backend, progress, signals, saver)
             else:
                 ending = train(job, backend, progress, signals, saver)
-            if ending in ("interrupted", "preempted", "max_steps"):
+            if ending in ("interrupted", "preempted", "max_steps", "no_direction"):
                 saver.save(job, progress)
             job.pulse.mark(_SAVING, excused=True)
             writer.wait()
+        if ending == "no_direction":
+            backend.gather(None)  # No rank fails, and has the others ended, before rank 0 has saved.
+            raise InputError(
+                f"Is a higher {progress.quality_measure} better? Its name does not say, and its course suggests "
+                "otherwise. Give the workload higher_is_better=False and start anew; or higher_is_better=True, and go "
+                "on with --resume --same-code."
+            )
         _save_model(job, backend, progress, ending)  # Before the final scoring, which could fail.
         result = _result(job, backend, progress, ending, resumed_from_step)
         job.pulse.mark(_SAVING, excused=True)
@@ -62,8 +69,14 @@ def run_training(job: Job) -> Result:
             if ending == "preempted" and "SLURM_JOB_ID" in os.environ:
                 write_text(job.folder.requeue, "")
             if ending in _FINISHED:
-                shutil.rmtree(job.folder.checkpoints, ignore_errors=True)
+                job.folder.remove_checkpoints()
     return result
+
+
+def _begin(job: Job, backend: Backend) -> tuple[Job, Progress]:
+    if job.spec.init_from:
+        backend.load_weights(load_weights(RunFolder(Path(job.spec.init_from)).model))
+    return job.after_periods(0), Progress()
 
 
 @dataclass
@@ -79,58 +92,30 @@ class _Saver:
         progress.saved_at = progress.seconds
         job.pulse.mark(_SAVING, excused=True)
         self.writer.wait()  # Or two copies would be held at once.
-        layout = job.feeds["train"].layout
-        data = {"fingerprint": job.fingerprint(), "layout": layout and layout._asdict()}
-        saved = vars(progress) | {name: [each.model_dump() for each in getattr(progress, name)] for name in _RECORDS}
-        tree = self.backend.on_host({**data, "progress": saved, "backend": self.backend.state()})
+        tree = self.backend.on_host(checkpoint_of(job, self.backend, progress))
         if job.world.rank == 0:
             self.writer.start(progress.steps, tree)
 
 
 def _save_model(job: Job, backend: Backend, progress: Progress, ending: Ending) -> None:
     if job.spec.score != "valid" and (progress.best_weights or ending in _COMPLETE):
-        weights = backend.on_host(progress.best_weights or backend.state()["weights"])
+        weights = backend.on_host(progress.best_weights or backend.weights())
         if job.world.rank == 0:
             save_weights(job.folder.model, weights)
 
 
-def _notes(job: Job, progress: Progress) -> list[str]:
+def _notes(job: Job, backend: Backend, progress: Progress) -> list[str]:
     recipe, prototype = job.recipe, job.workload.recipe
     notes = [f"Data: {job.workload.data_label}."] if job.workload.data_label else []
-    if rule := explain_rate(recipe):
+    if rule := explain_rate(backend.recipe):
         notes.append(rule)
     elif "batch_size" in job.spec.settings and recipe.batch_size != prototype.batch_size and recipe.lr == prototype.lr:
-        notes.append(f"The learning rate stays at {recipe.lr:g}. To scale it, --set lr_scaling=linear or sqrt.")
-    if job.feeds["train"].transform_draws_globally:
-        notes.append("The transform draws from a global generator, so its result depends on the devices. Use its rng.")
-    notes += job.feeds["train"].warnings()
+        rate = backend.recipe.lr
+        notes.append(f"The learning rate stays at {rate:g}. To scale it, --set lr_scaling=linear or sqrt.")
+    notes += [f"Warning: {warning}" for warning in job.feeds["train"].warnings()]
     if progress.steps:
         notes.append(f"Resuming after step {progress.steps:,}.")
     return notes
-
-
-def _restore(job: Job, backend: Backend) -> tuple[Job, Progress]:
-    path, notes = newest_sound(job.folder) if job.world.rank == 0 else (None, [])
-    for note in notes:
-        job.record("note", text=note)
-    if (path := backend.gather(path)[0]) is None:
-        if job.spec.init_from:
-            backend.load_weights(load_weights(RunFolder(Path(job.spec.init_from)).model))
-        return job.in_period(0) if job.workload.periods else job, Progress()
-    checkpoint = load_tree(path)
-    saved = checkpoint["progress"]
-    if len(saved["periods"]) < len(job.workload.periods or ()):
-        job = job.in_period(len(saved["periods"]))
-    if checkpoint["fingerprint"] != job.fingerprint():
-        raise InputError(f"The data has changed since the run in {job.folder.path} began. Restore it, or start anew.")
-    layout = checkpoint["layout"] and Layout(**checkpoint["layout"])
-    job.feeds["train"] = dataclasses.replace(job.feeds["train"], layout=layout)
-    backend.load_state(checkpoint["backend"])
-    if saved["steps"] > (job.recipe.max_steps or math.inf):
-        raise InputError(f"The run has taken {saved['steps']:,} steps already. Raise max_steps or leave it out.")
-    best = saved["best_weights"] and backend.own_part(saved["best_weights"])
-    records = {name: [kind(**each) for each in saved[name]] for name, kind in _RECORDS.items()}
-    return job, Progress(**saved | records | {"best_weights": best})
 
 
 def _result(job: Job, backend: Backend, progress: Progress, ending: Ending, resumed_from_step: int | None) -> Result:
@@ -142,17 +127,18 @@ def _result(job: Job, backend: Backend, progress: Progress, ending: Ending, resu
             "status": "interrupted" if ending == "preempted" else ending,
             "message": _why(ending, backend, progress),
         }
-    warnings = final_warnings(progress.warnings, progress.curve, progress.first_loss, job.workload.direction)
+    direction = job.workload.direction_of(progress.quality_measure)
+    warnings = final_warnings(progress.warnings, progress.curve, progress.first_loss, direction)
     if job.recipe.target is not None and ending in _COMPLETE and ending != "target":
         warnings.append(f"The run ended without reaching the target of {job.recipe.target:g}.")
     if progress.first_loss is None and ending in _COMPLETE:
         warnings.append("The loss had a weight of 0 in every step, so nothing was learnt. Do the rows have any labels?")
-    scored: list[Evaluation | PeriodScore] = [*progress.curve, *progress.periods]
     samples = progress.earlier_samples + progress.samples
     return Result(
         **outcome,
-        quality_measure=next(iter(scored[0].metrics)) if scored else None,
-        direction=job.workload.direction,
+        identity=identity_of(job, backend),
+        quality_measure=progress.quality_measure,
+        direction=direction,
         rows=job.rows,
         seconds=progress.seconds,
         train_seconds=progress.train_seconds,
@@ -165,7 +151,7 @@ def _result(job: Job, backend: Backend, progress: Progress, ending: Ending, resu
         peak_memory_bytes=max(backend.gather(backend.peak_memory_bytes())),
         warnings=warnings,
         seed=job.spec.seed,
-        recipe=job.recipe,
+        recipe=backend.recipe,
         data_label=job.workload.data_label,
         fingerprint=job.fingerprint(),
         machine=framework_of(job.workload).machine(),
@@ -182,7 +168,8 @@ def _final_scores(job: Job, backend: Backend, progress: Progress) -> dict[str, d
     if progress.best_weights is not None:
         backend.load_weights(progress.best_weights)
     if progress.curve:
-        scores["valid"] = dict((best_of(progress.curve, job.workload.direction) or progress.curve[-1]).metrics)
+        best = best_of(progress.curve, job.workload.direction_of(progress.quality_measure))
+        scores["valid"] = dict((best or progress.curve[-1]).metrics)
     if "test" in job.feeds and job.spec.score != "valid":
         scores["test"] = evaluate(job, backend, "test", quality_metrics(job.workload))
     if job.workload.final_metrics and job.spec.score == "all":

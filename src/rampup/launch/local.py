@@ -14,6 +14,7 @@ from rampup.launch.blame import DISK_FULL, first_failure
 from rampup.launch.watchdog import Watchdog
 from rampup.runs.folder import RunFolder
 from rampup.runs.signals import ALL, stop_requests
+from rampup.secrets import kept_secrets
 
 MAX_DEVICES = 64
 
@@ -53,7 +54,7 @@ class LocalLauncher:
         folder.clear_ranks()
         watchdog, stall = Watchdog(folder, devices), None
         with stop_requests() as requests:
-            self._send(folder=str(folder.path), devices=devices)
+            self._send(folder=str(folder.path), devices=devices, secrets=kept_secrets())
             passed_on = 0
             while not select.select([self._replies], [], [], 0.1)[0]:
                 if len(requests) > passed_on:

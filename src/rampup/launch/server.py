@@ -3,9 +3,9 @@
 Importing torch takes seconds, often longer than a trial. A fork takes milliseconds and still gives each rank a
 process of its own, with no memory, settings or devices left over from an earlier run.
 
-The launcher writes one JSON object a line: `{"folder": ..., "devices": ...}` to start a run, and `{"signal": ...}`
-to pass a signal on. When a run has ended the server answers with the ranks' exit codes, null for any that it
-had to end.
+The launcher writes one JSON object a line: `{"folder": ..., "devices": ..., "secrets": ...}` to start a run, and
+`{"signal": ...}` to pass a signal on. When a run has ended the server answers with the ranks' exit codes, null for any
+that it had to end.
 """
 
 import atexit
@@ -38,6 +38,7 @@ def serve(rank_main: RankMain, replies: int) -> None:
     with suppress(EOFError, BrokenPipeError):
         while True:
             if "folder" in (request := _next_request()):
+                os.environ.update(request["secrets"])
                 codes = _supervise(rank_main, RunFolder(Path(request["folder"])), request["devices"], replies)
                 os.write(replies, json.dumps(codes).encode() + b"\n")
 

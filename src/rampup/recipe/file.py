@@ -10,7 +10,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from rampup.errors import InputError, require_format
 from rampup.recipe.recipe import Recipe, checked_settings
 
-FORMAT = 1
+# In format 1, a workload's own optimizer went by the name and the rate that the workload's recipe declared.
+FORMAT = 2
 _MAX_BYTES = 64 * 1024
 
 
@@ -26,6 +27,19 @@ def recipe_text(recipe: Recipe, heading: str) -> str:
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The settings in a recipe file. The keys that it leaves out keep the prototype's values."""
+    settings = _content(path)
+    require_format(path, settings.pop("format", FORMAT), FORMAT)
+    try:
+        return checked_settings(settings)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def is_format_1(path: Path) -> bool:
+    return str(_content(path).get("format")) == "1"
+
+
+def _content(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"There is no recipe file {str(path)!r}. Give 'prototype', 'fast' or the path of a YAML file.")
     if path.stat().st_size > _MAX_BYTES:
@@ -39,11 +53,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read as a YAML recipe: {error}") from None
     if not isinstance(settings, dict) or not all(_is_setting(key, value) for key, value in settings.items()):
         raise InputError(f"{path} is not a recipe. Write one `key: value` a line, such as `batch_size: 4096`.")
-    require_format(path, settings.pop("format", 1), FORMAT)
-    try:
-        return checked_settings(settings)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    return settings
 
 
 def _without_stray_bytes(content: bytes) -> str:

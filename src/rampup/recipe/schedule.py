@@ -50,6 +50,30 @@ def plan_steps(
         yield Step(steps, epoch, start, start + size, samples, warmup * decay * growth, evaluate=due or last)
 
 
+def count_steps(recipe: Recipe, rows: int, samples: int) -> int:
+    """How many steps `plan_steps` takes for a run's first `samples` samples, without going through them."""
+    total = total_samples(recipe, rows)
+    done = steps = 0
+    while done < samples:
+        growth = _growth(recipe, _decay(recipe, done / total))
+        until = _end_of_growth(recipe, growth, done, samples, total)
+        size = recipe.batch_size * growth
+        epoch_end = min((done // rows + 1) * rows, total)
+        taken = -(-(min(until, epoch_end) - done) // size)
+        done, steps = min(done + taken * size, epoch_end), steps + taken
+        whole_epochs = max(0, until - done) // rows
+        done, steps = done + whole_epochs * rows, steps + whole_epochs * -(-rows // size)
+    return steps
+
+
+def _end_of_growth(recipe: Recipe, growth: int, start: int, stop: int, total: int) -> int:
+    """The first sample after `start` at which the batch has grown further, or `stop`. It is found by bisection."""
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        start, stop = (middle, stop) if _growth(recipe, _decay(recipe, middle / total)) == growth else (start, middle)
+    return stop
+
+
 def _decay(recipe: Recipe, progress: float) -> float:
     if recipe.decay == "none":
         return 1.0

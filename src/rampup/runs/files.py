@@ -10,7 +10,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from rampup.errors import InputError, RunError, require_format
+from rampup.errors import InputError, NewerFormatError, RunError, require_format
 
 # JSON has no NaN, so a score that is not finite is stored as null.
 Score = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
@@ -78,3 +78,13 @@ class Stored(Record):
         except ValidationError as error:
             field = ".".join(map(str, error.errors()[0]["loc"]))
             raise InputError(f"{path} has no valid {field!r}: it is damaged, or from another command.") from None
+
+    @classmethod
+    def read_if_sound(cls, path: Path) -> Self | None:
+        """Gives None for a file that is missing or damaged. One of a newer format is still an error."""
+        try:
+            return cls.read(path)
+        except NewerFormatError:
+            raise
+        except InputError:
+            return None

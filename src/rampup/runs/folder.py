@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import os
-import shutil
+import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,12 +16,23 @@ from typing import Any
 
 from rampup.disk import lock
 from rampup.errors import InputError
-from rampup.runs.files import writing
+from rampup.runs.files import write_text, writing
+from rampup.runs.results import Result
 from rampup.runs.spec import RunSpec
 
 _EVENT_FORMAT = 1
 _LOCK = ".lock"
 _NOT_OF_THE_RUN = (_LOCK, "slurm")
+
+# rampup deletes a file only if it has one of these names. Any other is the user's.
+_OF_AN_ATTEMPT = re.compile(
+    r"rank-\d+\.(beat\.json|failure\.json|stack\.txt|fault\.txt)|\..+\.\d+\.partial|\.trouble|failure\.json|requeue"
+)
+_OF_A_RUN = re.compile(
+    r"(spec|result|batch|workload|finished|attempt)\.json|metrics\.jsonl|model\.safetensors|(rank-\d+|output)\.log|\.lock"
+)
+_OF_A_JOB = re.compile(r"job\.(json|sbatch)|exit-status|output\.log")
+_CHECKPOINT = re.compile(r"step-\d+-[0-9a-f]{8}\.(safetensors|damaged)|\.+unnamed(\.\d+\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,21 @@ class RunFolder:
 
     def saved_checkpoints(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self.checkpoints.glob("step-*.safetensors"))
+        return [path for path in _named(self.checkpoints, _CHECKPOINT) if path.suffix == ".safetensors"]
+
+    def remove_checkpoints(self) -> None:
+        _remove(self.checkpoints, _CHECKPOINT)
+
+    def remove_own_files(self) -> None:
+        """Removes what a run writes, and the folder too if that leaves it empty."""
+        self.remove_checkpoints()
+        _remove(self.slurm, _OF_A_JOB)
+        _remove(self.path, _OF_AN_ATTEMPT, _OF_A_RUN)
+
+    def inner_runs(self) -> list["RunFolder"]:
+        """The trials of a search, or the two sides of a check."""
+        folders = [*self.path.glob("trials/*"), self.path / "one", self.path / "many"]
+        return [RunFolder(path) for path in folders if RunFolder(path).spec.exists()]
 
     @property
     def slurm(self) -> Path:
@@ -101,9 +126,8 @@ class RunFolder:
 
     def clear_ranks(self) -> None:
         """Removes what an earlier attempt said about how it ended. Its logs stay."""
-        patterns = ("rank-*.json", "rank-*.txt", ".*.partial", self.trouble.name, self.cause.name, self.requeue.name)
         with writing(self.path):
-            for path in [path for pattern in patterns for path in self.path.glob(pattern)]:
+            for path in _named(self.path, _OF_AN_ATTEMPT):
                 path.unlink(missing_ok=True)
             if self.events.exists():  # A kill or a full disk may have left half a line.
                 os.truncate(self.events, self.events.read_bytes().rfind(b"\n") + 1)
@@ -113,6 +137,18 @@ class RunFolder:
         line = json.dumps({"format": _EVENT_FORMAT, "event": event, **_finite(values)})
         with writing(self.events), self.events.open("a", encoding="utf-8") as events:
             events.write(line + "\n")
+
+
+def _named(folder: Path, *patterns: re.Pattern[str]) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if any(each.fullmatch(path.name) for each in patterns))
+
+
+def _remove(folder: Path, *patterns: re.Pattern[str]) -> None:
+    for path in _named(folder, *patterns):
+        with suppress(OSError):
+            path.unlink()
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _finite(value: Any) -> Any:
@@ -144,29 +180,35 @@ def claim(path: Path, spec: RunSpec, resume: bool = False) -> Iterator[RunFolder
     made = [parent for parent in (folder.path, *folder.path.parents) if not parent.exists()]
     with locked(folder.path):
         earlier = require_free(folder, spec, resume)
-        spec.write(folder.spec)
+        stored = folder.spec.read_bytes() if earlier else None
+        (spec.continuing(earlier) if earlier else spec).placed_in(folder.path).write(folder.spec)
         try:
             yield folder
         except InputError:
-            if earlier:
-                earlier.write(folder.spec)
-            elif not folder.saved_checkpoints() and not any(folder.path.rglob(folder.model.name)):
-                _empty(folder.path, made)
+            if stored:
+                write_text(folder.spec, stored.decode())
+            elif not _holds_work(folder):
+                _take_back(folder, made)
             raise
 
 
 def require_free(folder: RunFolder, spec: RunSpec | None, resume: bool) -> RunSpec | None:
-    """Raises unless a run of `spec`, or a job with none, may use the folder. Returns the spec that it continues."""
+    """Raises unless a run of `spec`, or a job with none, may use the folder. Returns the spec that it continues.
+
+    Whether it is the same work is found out once the workload is loaded, from the identity that the folder holds.
+    """
     if folder.path.is_file():
         raise InputError(f"{folder.path} is a file. Choose a new or empty folder for --out.")
+    earlier = RunSpec.read_if_sound(folder.spec) if spec else None
+    has_identity = bool(folder.saved_checkpoints()) or (folder.path / "workload.json").exists()
+    if spec and resume and earlier is None and has_identity:
+        return None  # The spec is lost, but not the work.
     if spec is None or not folder.spec.exists():
         if any(entry.name not in _NOT_OF_THE_RUN and entry.suffix != ".partial" for entry in folder.path.glob("*")):
             raise InputError(f"{folder.path} is not empty and holds no run. Choose a new or empty folder for --out.")
         return None
-    earlier = RunSpec.read(folder.spec)
-    if earlier.kind == "train" and not any(
-        path.exists() for path in (folder.events, folder.result, folder.checkpoints)
-    ):
+    earlier = earlier or RunSpec.read(folder.spec)
+    if earlier.kind == "train" and not (folder.events.exists() or _holds_work(folder)):
         return None  # It ended before its first step, so there is nothing to lose.
     if earlier.kind != spec.kind:
         raise InputError(f"{folder.path} already holds a run of `rampup {earlier.kind}`. Choose another --out.")
@@ -174,9 +216,31 @@ def require_free(folder: RunFolder, spec: RunSpec | None, resume: bool) -> RunSp
     if not resume:
         or_resume = "" if conflict or spec.kind == "check" else ", or pass --resume to continue it"
         raise InputError(f"{folder.path} already holds a run. Choose another --out{or_resume}.")
-    if conflict:
+    result = Result.read_if_sound(folder.result)
+    if folder.result.exists() and folder.model.exists() and not (result or has_identity):
+        raise InputError(f"{folder.result} is damaged, and the run is over. Its weights are in {folder.model.name}.")
+    if conflict and (earlier.format == 1 or not (result or has_identity)):
         raise InputError(f"The run in {folder.path} began with {conflict}. Resume it so, or choose another --out.")
     return earlier
+
+
+def _holds_work(folder: RunFolder) -> bool:
+    """Whether anything was trained: weights, a checkpoint, or a trial that was seen through."""
+    if folder.checkpoints.exists() or folder.model.exists() or folder.result.exists():
+        return True
+    specs = [RunSpec.read_if_sound(run.spec) for run in folder.inner_runs() if run.result.exists()]
+    return any(spec and spec.kind == "train" for spec in specs)
+
+
+def _take_back(folder: RunFolder, made: list[Path]) -> None:
+    """Removes what a command wrote before it was refused, and the folders that were `made` for it."""
+    for run in folder.inner_runs():
+        run.remove_own_files()
+    for path in _named(folder.path, _OF_AN_ATTEMPT, _OF_A_RUN):
+        path.unlink(missing_ok=True)
+    for path in (folder.path / "trials", *made):
+        with suppress(OSError):
+            path.rmdir()
 
 
 @contextmanager
@@ -201,12 +265,3 @@ def _record_lock(handle: int) -> bool:
     except OSError as error:
         return error.errno not in (errno.EACCES, errno.EAGAIN)  # Otherwise the disk has no locks.
     return True
-
-
-def _empty(path: Path, made: list[Path]) -> None:
-    for entry in path.iterdir():
-        if entry.name != "slurm":
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink(missing_ok=True)
-    with suppress(OSError):
-        for folder in made:
-            folder.rmdir()

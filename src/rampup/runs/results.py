@@ -4,9 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from pydantic import model_validator
+
 from rampup.errors import InputError, OutOfMemoryError, RunError, UnsupportedError
 from rampup.recipe import Recipe
 from rampup.runs.files import Record, Score, Stored
+from rampup.runs.identity import Identity
 
 Status = Literal["completed", "interrupted", "diverged", "out_of_time", "out_of_memory", "failed"]
 
@@ -47,7 +50,22 @@ class PeriodScore(Record):
     weights: dict[str, float]  # how many rows or tokens each is a mean of
 
 
-class Result(Stored):
+class Identified(Stored):
+    """A record of work that may be reused."""
+
+    format: int = 2
+    identity: Identity = Identity()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or "identity" in stored:
+            return stored
+        known = {"data_sample": "fingerprint", "file_bytes": "code", "declared_recipe": "recipe", "seed": "seed"}
+        return stored | {"identity": {part: stored.get(key) for part, key in known.items()}}
+
+
+class Result(Identified):
     """`result.json`. The metrics are those of the best validation checkpoint."""
 
     status: Status
@@ -79,11 +97,15 @@ class Result(Stored):
     def best(self) -> Evaluation | None:
         return best_of(self.curve, self.direction)
 
+    def is_complete(self, max_steps: int | None) -> bool:
+        """Whether a resume with this limit has no step to add."""
+        return self.stopped_by is not None and (self.stopped_by != "max_steps" or self.steps == max_steps)
+
     def score(self, split: str) -> float:
         return self.metrics[split][self.quality_measure or ""]
 
 
-class Description(Stored):
+class Description(Identified):
     """What the planning side needs to know about a workload that it never imports."""
 
     recipe: Recipe
@@ -94,10 +116,10 @@ class Description(Stored):
     parameters: int
     quality_measure: str | None
     direction: int
+    direction_is_stated: bool = True  # by the workload, or by the name of its quality measure
     margin: str | float
     data_label: str | None
     fingerprint: str
-    code: str | None = None  # a digest of the workload's file
     own_optimizer: bool = False
     own_schedule: bool
     tunable: list[str]  # recipe keys that could make its step faster
@@ -124,11 +146,11 @@ class Measurement(Record):
     profile: Profile | None = None
 
 
-class Probe(Stored):
+class Probe(Identified):
     measurements: list[Measurement]
 
 
-class Timing(Stored):
+class Timing(Identified):
     """What `bench` measures of a workload."""
 
     metrics: dict[str, float]

@@ -1,29 +1,33 @@
 """Everything that the ranks need to know to do a run."""
 
+import glob
+import json
+import os
 from pathlib import Path
 from typing import Any, Literal
 
 from rampup.runs.files import Stored
-
-# These change where and how long a run goes on, but not its result, so a resume may change them.
-_FREE_ON_RESUME = (
-    *("devices", "nodes", "strategy", "threads", "workers", "micro_batch_size"),
-    *("max_steps", "checkpoint_seconds", "stall_seconds"),
-)
+from rampup.runs.identity import FREE_ON_RESUME
+from rampup.secrets import REFERENCE
 
 
 class RunSpec(Stored):
+    format: int = 2
     kind: Literal["train", "describe", "probe", "trace", "check", "scale", "doctor", "bench", "predict", "export"] = (
         "train"
     )
     workload: str  # a registered name, `/path/file.py[:name]`, or `OBJECT`
     data: str | None = None
-    options: dict[str, Any] = {}  # for the workload's function
+    options: dict[str, Any] = {}  # for the workload's function, with their secrets hidden
     recipe: Literal["prototype", "fast"] | dict[str, Any] = "prototype"  # a dict holds a recipe file's settings
+    # The dict's optimizer settings are relative to the recipe that the workload declares, and not to its own optimizer.
+    as_declared: bool = False
     settings: dict[str, Any] = {}  # changes to that recipe
     seed: int = 0
     init_from: str | None = None
     auto_batch: bool = False  # The batch size is chosen by a probe, when the run first starts.
+    from_run: dict[str, str] = {}  # each path above as seen from the run's folder, to find it again after a move
+    same_code: bool = False  # The user vouches that changes to the code leave earlier work valid.
 
     # Set by `scale`.
     score: Literal["valid", "test", "all"] = "all"  # how far the best checkpoint is scored; "all" adds final metrics
@@ -61,16 +65,49 @@ class RunSpec(Stored):
     def replace(self, **changes: Any) -> "RunSpec":
         return RunSpec(**{**self.model_dump(), **changes})
 
-    def conflict(self, earlier: "RunSpec") -> str:
-        """What `earlier` has that keeps this spec from continuing it, if anything."""
-        now, then = self._decisive(), earlier._decisive()
-        differing = [name for name in {**now, **then} if now.get(name) != then.get(name)]
-        return ", ".join(f"no {name}" if then.get(name) is None else f"{name}={then[name]}" for name in differing)
+    def placed_in(self, folder: Path) -> "RunSpec":
+        named = [str(split_reference(self.workload)[0]), self.data, *self.options.values()]
+        paths = [each for each in named if isinstance(each, str) and each.startswith(os.sep)]
+        return self.replace(from_run={path: os.path.relpath(path, folder) for path in paths})
 
-    def _decisive(self) -> dict[str, Any]:
-        fields = self.model_dump(mode="json")
-        settings, options = fields.pop("settings"), fields.pop("options")
-        return {**fields, **options, **{key: value for key, value in settings.items() if key not in _FREE_ON_RESUME}}
+    def where_now(self, path: Any, folder: Path) -> Any:
+        """A path of this spec: beside the run as before, if the two have moved together, and otherwise as it was."""
+        if not isinstance(path, str) or path not in self.from_run:
+            return path
+        moved = os.path.normpath(folder / self.from_run[path])
+        return moved if Path(moved).exists() or glob.glob(moved, recursive=True) else path  # noqa: PTH207
+
+    def continuing(self, earlier: "RunSpec") -> "RunSpec":
+        """This spec for a resume: batch norm stays local where it was, unless the command says otherwise."""
+        was_split = earlier.devices * earlier.nodes > 1 or earlier._given("micro_batch_size")
+        was_local = was_split if earlier.format == 1 else earlier._given("batch_norm") == "local"
+        if not was_local or "batch_norm" in self.settings or self.kind != "train":
+            return self
+        return self.replace(settings=self.settings | {"batch_norm": "local"})
+
+    def conflict(self, other: "RunSpec") -> str:
+        """What `other` asks for and this spec does not, as far as shows without loading the workload."""
+        ours, theirs = self._asked(), other._asked()
+        differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        return ", ".join(f"{name}={theirs[name]}" if name in theirs else f"no {name}" for name in differing)
+
+    def _asked(self) -> dict[str, Any]:
+        recipe = self.recipe if isinstance(self.recipe, dict) else {"recipe": self.recipe}
+        asked = {"workload": self.workload, "data": self.data, "init_from": self.init_from, "seed": self.seed}
+        asked |= {"auto_batch": self.auto_batch, **self.options, **recipe, **self.settings}
+        return {
+            name: _plain(value) for name, value in asked.items() if name not in FREE_ON_RESUME and value is not None
+        }
+
+
+def _plain(value: Any) -> Any:
+    """A value as it is wherever the project lies, and whether it was given as text or in Python."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower())
+    except ValueError:
+        return Path(value).name if Path(value).is_absolute() else REFERENCE.sub("***", value)
 
 
 OBJECT = "<Workload object>"

@@ -30,7 +30,7 @@ class Parquet:
         self.group_rows = np.array([group.rows for group in self.files.groups])
         self.row_bytes = self.files.bytes / self.files.rows
         self.budget = budget
-        self._fill_nulls = fill_nulls
+        self.fill_nulls = fill_nulls
         self._scratch = Scratch(self.files)
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Parquet:
         group = self.files.groups[piece.group]
         if not piece.rows:
             return self._decoded([group])
-        return Columns(from_arrow(self._scratch.read(group, piece.part, piece.rows), self._fill_nulls))
+        return Columns(from_arrow(self._scratch.read(group, piece.part, piece.rows), self.fill_nulls))
 
     def fingerprint(self) -> str:
         return self.files.fingerprint
@@ -55,7 +55,7 @@ class Parquet:
         """Raises now what converting a batch would raise later, as far as the footers tell."""
         whole = (types.is_integer, types.is_boolean)
         names = {field.name for field in self.files.schema if any(test(field.type) for test in whole)}
-        for group in self.files.groups if (names := names - set(self._fill_nulls)) else ():
+        for group in self.files.groups if (names := names - set(self.fill_nulls)) else ():
             for name, statistics in self.files.statistics(group, names).items():
                 if statistics.null_count:
                     raise nulls_error(f"Column {name!r} of {group.file.path}")
@@ -67,5 +67,5 @@ class Parquet:
     def _decoded(self, groups: Sequence[Group]) -> Columns:
         collector = Collector(sum(group.rows for group in groups))
         for table in self.files.tables(groups, _DECODE_BYTES):
-            collector.add(from_arrow(table, self._fill_nulls))
+            collector.add(from_arrow(table, self.fill_nulls))
         return collector.finish()

@@ -9,6 +9,7 @@ from typing import Literal
 from rampup.errors import InputError
 from rampup.launch.slurm.steps import PYTHON_VARIABLE
 from rampup.runs.folder import RunFolder
+from rampup.secrets import hidden_in_shell, hidden_words, shell_line, shell_word
 
 MOST_REQUEUES = 100
 
@@ -124,23 +125,23 @@ def _preamble(job: Batch) -> list[str]:
     return [
         '# A job that is submitted from inside another must not inherit its CPU binding.\nunset "${!SLURM_CPU_BIND@}"',
         *([f"module load {' '.join(modules)} || exit 2"] if modules else []),
-        *(f"export {name}={shlex.quote(value)}" for name, value in {**job.environment, **cores}.items()),
-        *job.setup,
+        *(f"export {name}={shell_word(value)}" for name, value in {**job.environment, **cores}.items()),
+        *map(hidden_in_shell, job.setup),
         f"cd {shlex.quote(job.working_folder)} || exit 2",
     ]
 
 
 def _srun(job: Batch) -> str:
     cores = [f"--cpus-per-task={job.cores_per_task}"] if job.cores_per_task else []
-    start = shlex.join(["srun", "--kill-on-bad-exit=1", *cores, *_python(job), "-P", "-m", "rampup"])
-    return f"{start} \\\n  {shlex.join(job.words)}"
+    start = shell_line(["srun", "--kill-on-bad-exit=1", *cores, *_python(job), "-P", "-m", "rampup"])
+    return f"{start} \\\n  {shell_line(job.words)}"
 
 
 def _planner(job: Batch) -> list[str]:
     return [
         "# scale starts its own steps. It runs in the background so that the shell can pass the time notice on.",
-        *([f"export {PYTHON_VARIABLE}={shlex.quote(shlex.join(_python(job)))}"] if job.container else []),
-        f"{shlex.join([job.python, '-P', '-m', 'rampup'])} \\\n  {shlex.join(job.words)} &",
+        *([f"export {PYTHON_VARIABLE}={shell_word(shlex.join(hidden_words(_python(job))))}"] if job.container else []),
+        f"{shlex.join([job.python, '-P', '-m', 'rampup'])} \\\n  {shell_line(job.words)} &",
         "trap 'kill -USR1 $!' USR1",
         "while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done",
     ]

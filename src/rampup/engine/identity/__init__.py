@@ -1,0 +1,89 @@
+"""Takes the identity of the work that a rank was given."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from rampup.datasets.cache import content_digest
+from rampup.engine.backend import Backend
+from rampup.engine.identity.content import data_digests
+from rampup.engine.identity.functions import functions_digest
+from rampup.engine.job import Job
+from rampup.engine.resolve import Loaded
+from rampup.runs.folder import RunFolder
+from rampup.runs.identity import Identity, NamedFile, Options
+from rampup.runs.modules import module_digests
+from rampup.runs.spec import OBJECT, split_reference
+from rampup.secrets import REFERENCE, hidden
+
+
+def identity_as_loaded(job: Job, loaded: Loaded) -> Identity:
+    """The parts that need no model. It reads all the data once."""
+    spec = job.spec
+    file, name = split_reference(spec.workload)
+    modules = module_digests(loaded.file, loaded.modules) if loaded.file else {}
+    modules[""] = f"{name} {modules.get('', '')}".strip()
+    digests = data_digests(job)
+    is_built_in = spec.workload != OBJECT and loaded.file is None
+    return Identity(
+        modules=None if spec.workload == OBJECT else modules,
+        functions=None if is_built_in else functions_digest(job.workload),
+        options=None if spec.workload == OBJECT else _options(loaded.arguments, loaded.defaults),
+        data=digests["data"],
+        folders=digests["folders"],
+        initial_weights=content_digest(RunFolder(Path(spec.init_from)).model) if spec.init_from else "",
+        file_bytes=hashlib.sha256(file.read_bytes()).hexdigest() if file else None,
+    )
+
+
+def identity_of(job: Job, backend: Backend) -> Identity:
+    """The whole of it, once the model and its optimizer are built."""
+    shapes = sorted((name, tuple(shape)) for name, shape in backend.shapes.items())
+    built = {
+        "shapes": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
+        "recipe": backend.recipe,
+        "seed": job.spec.seed,
+        "declared_recipe": job.recipe,
+        "data_sample": job.fingerprint(),
+    }
+    return job.identity.model_copy(update=built)
+
+
+def _options(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+    given, usual, files = {}, {}, {}
+    for name, value in {**defaults, **arguments}.items():
+        if name == "data":  # It goes by the rows that come of it.
+            continue
+        if _is_path(value):
+            path = Path(value)
+            file_name = "" if value == defaults.get(name) else path.name  # A default may be the project's own folder.
+            files[name] = NamedFile(name=file_name, content=content_digest(path) if path.is_file() else None)
+        elif name in defaults and (name not in arguments or _stored(name, value) == _stored(name, defaults[name])):
+            usual[name] = _stored(name, value)
+        else:
+            given[name] = _stored(name, value)
+    return Options(given=given, defaults=usual, files=files)
+
+
+def _is_path(value: Any) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, Path)
+    path = Path(value)
+    return len(path.name) < 256 and (path.is_absolute() or (bool(path.suffix) and path.is_file()))
+
+
+def _stored(name: str, value: Any) -> Any:
+    """As JSON. A secret may be renewed, so all are alike."""
+    plain = to_jsonable_python(value, fallback=lambda other: type(other).__name__, inf_nan_mode="strings")
+    return _masked(hidden(name, plain))
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_masked, value))
+    return REFERENCE.sub("***", value) if isinstance(value, str) else value
