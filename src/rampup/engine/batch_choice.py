@@ -29,7 +29,7 @@ def choose_batch(job: Job, ranks: Ranks) -> BatchChoice:
     job.pulse.mark("choosing the batch size", excused=True)
     choice, path = None, job.folder.batch_choice
     if job.world.rank == 0:
-        (choice := BatchChoice.read(path) if path.exists() else _probe(job)).write(path)
+        (choice := BatchChoice.read_if_sound(path) or _probe(job)).write(path)
     chosen = ranks.gather(choice)[0]
     assert chosen is not None
     return chosen

@@ -34,9 +34,9 @@ def probe(job: Job) -> Probe:
     for measurement in measurements(job, job.spec.variants, job.spec.ascending):
         found.append(measurement)
         if job.world.rank == 0:
-            Probe(measurements=found).write(job.folder.result)
+            Probe(identity=job.identity, measurements=found).write(job.folder.result)
             job.record("probe", progress=len(found) / len(job.spec.variants))
-    return Probe(measurements=found)
+    return Probe(identity=job.identity, measurements=found)
 
 
 def measurements(job: Job, variants: list[dict[str, Any]], ascending: bool) -> Iterator[Measurement]:

@@ -19,7 +19,7 @@ def climb(trials: Trials, workload: Description, prototype: Recipe, winner: Reci
     """One seed a rung, each for as many epochs as the winner."""
 
     def run(name: str, recipe: Recipe) -> Trial:
-        trial = Trial.of(trials.train("ladder", recipe, seed, name))
+        trial = Trial.of(trials.train("ladder", recipe, seed, name).result)
         result = f"{score(trial.test)} in {duration(trial.seconds)}" if trial.status == "completed" else trial.status
         trials.say(f"  {name}: {result}")
         return trial
@@ -51,7 +51,7 @@ def _rungs(workload: Description, start: Recipe, winner: Recipe) -> Iterator[tup
     yield "Warm-up and decay", (recipe := taking(scaled, "warmup", "decay")), False
     switched = winner.optimizer != start.optimizer
     yield winner.optimizer.upper() if switched else "Tuned optimizer", (recipe := taking(recipe, *_OPTIMIZER)), False
-    if not switched:
+    if layerwise(recipe) != recipe and not switched:
         yield layerwise(recipe).optimizer.upper(), layerwise(recipe), True
     if winner.precision == recipe.precision:
         yield "Mixed precision", recipe.replace(precision=workload.machine.precisions[-1]), True

@@ -7,7 +7,7 @@ from rampup.recipe import Recipe
 from rampup.runs.files import Record, Score, Stored
 from rampup.runs.results import Description, Measurement, Result, Status
 from rampup.tuning.speedup import Speedup
-from rampup.tuning.verdict import Comparison
+from rampup.tuning.verdict import Attainment, Comparison
 
 Verdict = Literal["kept", "worse", "inconclusive", "no_gain", "reached_target"]
 
@@ -46,6 +46,7 @@ class Rung(Record):
 
 
 class Outcome(Stored):
+    format: int = 2
     verdict: Verdict
     summary: str
     learns: bool = True
@@ -53,12 +54,13 @@ class Outcome(Stored):
     speedup: Speedup | None = None
     comparison: Comparison | None = None
     target: float | None = None
+    attainment: Attainment | None = None
     search_seconds: float  # the probes and the search
     seconds: dict[str, float]  # by stage, start-up of each run included
     runs_to_repay: int | None = None  # after this many runs, the time saved exceeds all that was spent
     prototype: Recipe
     winner: Recipe | None = None
-    reference: list[Trial] = []
+    reference: list[Trial] = []  # on the clock of the confirmation
     search: list[Trial] = []
     confirmation: list[Trial] = []
     ladder: list[Rung] = []

@@ -8,8 +8,11 @@ from pathlib import Path
 from rampup.errors import InputError
 from rampup.recipe import Recipe
 from rampup.runs.folder import RunFolder
+from rampup.runs.identity import difference
 from rampup.runs.results import Description, Result
-from rampup.runs.spec import RunSpec
+from rampup.runs.spec import OBJECT, RunSpec, split_reference
+from rampup.tuning.clock import Run, held_up, read_events
+from rampup.tuning.load import Load
 from rampup.wording import settings_text
 
 _POINTS_ON_CURVE = 8
@@ -21,34 +24,44 @@ def evaluated_often(prototype: Recipe) -> Recipe:
     return prototype.replace(eval_every=prototype.eval_every / 2**halvings)
 
 
-def read_references(paths: Sequence[Path], spec: RunSpec, workload: Description) -> list[Result]:
+def read_references(paths: Sequence[Path], spec: RunSpec, workload: Description) -> list[Run]:
     """Finished `train` runs, each checked to be this very prototype on this data and this kind of machine."""
-    runs: dict[int, Result] = {}
+    runs: list[Run] = []
     for path in paths:
         folder = RunFolder(path)
-        run, theirs = Result.read(folder.result), RunSpec.read(folder.spec)
-        if problem := _mismatch(run, theirs, spec, workload, next(iter(runs.values()), run)):
+        result, theirs = Result.read(folder.result), RunSpec.read(folder.spec)
+        if problem := _mismatch(result, theirs, spec, workload, runs[0].result if runs else result):
             raise InputError(f"{path} cannot serve as a reference: {problem}. Leave it out, and it is run anew.")
-        if run.seed in runs:
-            raise InputError(f"{path} repeats seed {run.seed}. Each reference needs a seed of its own.")
-        runs[run.seed] = run
-    return list(runs.values())
+        if any(run.result.seed == result.seed for run in runs):
+            raise InputError(f"{path} repeats seed {result.seed}. Each reference needs a seed of its own.")
+        events = read_events(folder)
+        runs.append(Run(result, events, Load(lost=held_up(result, events))))
+    return runs
 
 
 def _mismatch(run: Result, theirs: RunSpec, ours: RunSpec, workload: Description, first: Result) -> str | None:
     if run.status != "completed" or not run.recipe or not run.machine or not first.recipe:
         return f"its status is {run.status!r}"
-    if (theirs.workload, theirs.options, theirs.init_from) != (ours.workload, ours.options, ours.init_from):
-        return f"it ran {theirs.workload} {settings_text(theirs.options)}".strip()
+    if change := difference(run.identity.without_recipe(), workload.identity, ours.same_code):
+        return f"since it ran, {change}"
+    if run.format == 1 and (asked := asked_otherwise(ours, theirs)):
+        return f"it ran with {asked}"
+    is_own_code = ours.workload == OBJECT or split_reference(ours.workload)[0]
+    if run.format == 1 and is_own_code and not ours.same_code:
+        return "it does not record its code (if that is unchanged, add --same-code)"
     if "test" not in run.metrics:
         return "it has no test score"
-    if run.fingerprint != workload.fingerprint:
-        return "it ran on other data"
     if changes := run.recipe.changes_from(workload.recipe.replace(eval_every=first.recipe.eval_every)):
         return f"unlike the prototype it has {settings_text(changes)}"
     if (run.machine.device, run.machine.cores) != (workload.machine.device, workload.machine.cores):
         return f"it was timed on {run.machine.device} with {run.machine.cores} cores"
     return None
+
+
+def asked_otherwise(ours: RunSpec, theirs: RunSpec) -> str:
+    """How another spec's workload, options or initial weights differ, which a result of format 1 does not record."""
+    alike = ours.model_dump(include={"recipe", "settings", "seed", "auto_batch"})
+    return ours.conflict(theirs.replace(**alike))
 
 
 def warnings_about(given: Sequence[Result]) -> list[str]:

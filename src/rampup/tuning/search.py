@@ -31,7 +31,7 @@ class Problem:
     seconds: float  # and its time for them
     seeds: Sequence[int]  # The first explores, and the others check the finalist.
     own_schedule: bool = False
-    hard_bar: bool = False  # No margin lies below the bar, so the finalist's worst seed counts and not its mean.
+    hard_bar: bool = False  # No margin lies below the bar, so the finalist must clear it by its seed noise.
 
     @property
     def longest(self) -> float:
@@ -44,7 +44,7 @@ class Search:
 
     Args:
         run: `run(recipe, seed, max_seconds)` does one trial.
-        may_go_on: `may_go_on(found)` says whether there is time for another; `found` is whether any has passed.
+        may_go_on: `may_go_on(exploring)` says whether there is time for another; `exploring` is false for the finalist.
     """
 
     def __init__(
@@ -55,6 +55,10 @@ class Search:
         self._bar, self._floor = problem.direction * problem.bar, problem.direction * problem.floor
         self._pinned: dict[str, Any] = {}
         self.results: dict[tuple[Recipe, int], Result] = {}
+
+    @property
+    def has_passed(self) -> bool:
+        return any(self._quality(run) >= self._floor for run in self.results.values())
 
     def winner(self) -> Recipe | None:
         first = self._first_to_pass()
@@ -74,7 +78,7 @@ class Search:
         start = knee(roomy or list(problem.speeds[:1])).settings["batch_size"]
         sizes = [size for size in reversed(self._speeds) if size <= start]
         recipe = self._moved(self._scheduled(problem.prototype), start)
-        if self._expected_seconds(recipe.replace(epochs=epochs)) > problem.seconds / 3:
+        if self.expected_seconds(recipe.replace(epochs=epochs)) > problem.seconds / 3:
             # Faster steps gain little here, so the gain must come from fewer, and short trials find the rate cheaply.
             for short in [epochs * each for each in _SHORT_RUNS if epochs * each * problem.rows >= 100 * start]:
                 if self._passes(recipe := self._with_best_rate(recipe.replace(epochs=_rounded(short)))):
@@ -114,7 +118,7 @@ class Search:
     def _shortened(self, recipe: Recipe) -> Recipe:
         while recipe.epochs * self._problem.rows * _SHORTER >= recipe.batch_size:
             shorter = recipe.replace(epochs=_rounded(recipe.epochs * _SHORTER))
-            if self._expected_seconds(shorter) > _WORTHWHILE * self._expected_seconds(recipe):
+            if self.expected_seconds(shorter) > _WORTHWHILE * self.expected_seconds(recipe):
                 break
             if not self._passes(shorter := self._with_best_rate(shorter)):
                 between = shorter.replace(epochs=_rounded(recipe.epochs * math.sqrt(_SHORTER)))
@@ -128,7 +132,7 @@ class Search:
         if size not in self._speeds:
             return None
         speed = self._speeds[size]
-        seconds = _WORTHWHILE * self._expected_seconds(best) - speed.startup_seconds
+        seconds = _WORTHWHILE * self.expected_seconds(best) - speed.startup_seconds
         epochs = seconds * speed.samples_per_second / self._problem.rows
         # A larger batch does not learn from fewer samples, and a smaller one not from far fewer.
         if epochs < best.epochs * (1 if factor > 1 else 0.55):
@@ -167,7 +171,7 @@ class Search:
                 return recipe
             longer = recipe.replace(epochs=_rounded(recipe.epochs * _LONGER))
             rival = longer if lengthen and longer.epochs <= self._problem.longest else self._gentler(recipe, move)
-            if self._expected_seconds(rival) > _WORTHWHILE * self._problem.seconds:
+            if self.expected_seconds(rival) > _WORTHWHILE * self._problem.seconds:
                 break
             scores[rival] = self._on_other_seeds(rival)
             helped = scores[rival] - scores[recipe] > (self._bar - scores[recipe]) / 3
@@ -183,7 +187,10 @@ class Search:
             scores.append(self._score(recipe, seed))
             if statistics.fmean(scores + [lucky] * (len(seeds) - len(scores))) < self._bar:
                 break
-        return min(scores) if self._problem.hard_bar else statistics.fmean(scores)
+        mean = statistics.fmean(scores)
+        if not self._problem.hard_bar or len(scores) < 2 or not math.isfinite(mean):
+            return mean
+        return min(*scores, mean - statistics.stdev(scores))
 
     def _gentler(self, recipe: Recipe, move: int) -> Recipe:
         """Half the batch, with a rate and a length that are part of the way to the prototype's."""
@@ -207,7 +214,7 @@ class Search:
         key, finalist = (recipe, self._problem.seeds[0] if seed is None else seed), seed is not None
         if key not in self.results:
             passed = [run.seconds for run in self.results.values() if self._quality(run) >= self._floor]
-            if not self._may_go_on(bool(passed) and not finalist):
+            if not self._may_go_on(not finalist):
                 return -math.inf
             # A trial that has outlasted the best so far cannot win. The slack is for a noisy clock.
             limit = self._problem.seconds if finalist else min([self._problem.seconds, *passed])
@@ -217,7 +224,7 @@ class Search:
     def _quality(self, run: Result) -> float:
         return self._problem.direction * run.best.quality if run.status == "completed" and run.best else -math.inf
 
-    def _expected_seconds(self, recipe: Recipe) -> float:
+    def expected_seconds(self, recipe: Recipe) -> float:
         return seconds_for(self._speeds[recipe.batch_size], recipe.epochs * self._problem.rows)
 
     def _scheduled(self, recipe: Recipe) -> Recipe:
@@ -241,10 +248,10 @@ def with_schedule(recipe: Recipe, own_schedule: bool) -> Recipe:
 
 
 def layerwise(recipe: Recipe) -> Recipe:
-    """LARS in place of SGD, or LAMB in place of Adam, at a first guess of a rate."""
+    """LARS in place of SGD, or LAMB in place of Adam, at a first guess of a rate. Any other optimizer stays."""
     if recipe.optimizer == "sgd":
         return recipe.replace(optimizer="lars", momentum=0.9, trust=_rounded(0.005 / recipe.peak_lr))
-    return recipe if recipe.optimizer in ("lars", "lamb") else recipe.replace(optimizer="lamb", lr=0.04)
+    return recipe.replace(optimizer="lamb", lr=0.04) if recipe.optimizer in ("adam", "adamw") else recipe
 
 
 def _betas_at(batch_size: int, prototype: Recipe) -> tuple[float, float]:

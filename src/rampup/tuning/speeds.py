@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rampup.errors import InputError
 from rampup.recipe import Recipe
 from rampup.runs.results import Description, Measurement
 from rampup.tuning.trials import Trials
 from rampup.wording import amount, settings_text
 
+PROBES_SHARE = 0.25  # of what the reference leaves of the budget
 _MIN_STEPS = 32  # A run with fewer is not worth a trial.
 _NEAR_PEAK = 0.65
 _WORTHWHILE = 1.05  # Smaller gains are within the noise of a short measurement.
@@ -20,6 +20,8 @@ _STARTUP_SECONDS = {"compile": 30, "cuda_graphs": 5}
 class Speeds:
     by_batch: list[Measurement]  # the fastest settings at each batch size that ran, smallest batch first
     everything: list[Measurement]
+    disturbed: bool
+    cut_short: bool  # by the budget
 
 
 def seconds_for(measurement: Measurement, samples: float) -> float:
@@ -40,16 +42,23 @@ def probe_speeds(
     devices: int,
     nodes: int,
     most_seconds: float,
+    seed: int,
 ) -> Speeds:
     """Batch sizes first, then each setting alone at the knee, then the batch sizes again with the settings that won."""
     everything: list[Measurement] = []
+    disturbed: list[bool] = []
+    skipped: list[str] = []
+    deadline = trials.total_seconds + most_seconds
 
     def measure(variants: list[dict[str, Any]], label: str, ascending: bool) -> list[Measurement]:
-        if any(each.status == "completed" for each in everything) and trials.seconds["probe"] > most_seconds:
+        if any(each.status == "completed" for each in everything) and trials.total_seconds > deadline:
             trials.say(f"  The budget leaves no time to probe {label}.")
+            skipped.append(label)
             return []
         recipe = prototype.replace(**{key: variants[0][key] for key in ("devices", "nodes") if key in variants[0]})
-        measurements = trials.probe("probe", recipe, variants, f"Probing {label}", ascending=ascending)
+        probed = trials.probe("probe", recipe, variants, f"Probing {label}", ascending=ascending, seed=seed)
+        measurements = probed.measurements
+        disturbed.append(probed.load.disturbed)
         everything.extend(measurements)
         for each in measurements:
             if each.status != "completed":
@@ -66,7 +75,7 @@ def probe_speeds(
     if not ran:
         base["fused"] = prototype.fused
         if not (ran := by_size(base, sizes[::2], "batch sizes")):
-            return Speeds([], everything)
+            return Speeds([], everything, any(disturbed), bool(skipped))
 
     at_knee = knee(ran)
     options = _options(workload, prototype, seconds_for(at_knee, samples))
@@ -83,17 +92,13 @@ def probe_speeds(
     held = max(each.settings["batch_size"] for each in ran)
     for spread in _spreads(prototype, devices, nodes):
         shared, count = {key: value for key, value in base.items() if key != "threads"} | spread, _ranks(spread)
-        try:
-            fitting = held * count // prototype.ranks if workload.machine.gpus else held  # Each GPU brings memory.
-            ran += by_size(shared, [size for size in sizes if 2 * count <= size <= fitting][-6:], f"{count} devices")
-        except InputError as error:
-            trials.say(f"  Staying under {count} devices. {error}")
-            break
+        fitting = held * count // prototype.ranks if workload.machine.gpus else held  # Each GPU brings memory.
+        ran += by_size(shared, [size for size in sizes if 2 * count <= size <= fitting][-6:], f"{count} devices")
     rivals = ([each for each in ran if each.settings["batch_size"] == size] for size in sizes)
     by_batch = [_fastest(measured, samples) for measured in rivals if measured]
     best = knee(by_batch)
     trials.say(f"  Near its best at {settings_text(best.settings)}: {amount(best.samples_per_second)} samples/s.")
-    return Speeds(by_batch, everything)
+    return Speeds(by_batch, everything, any(disturbed), bool(skipped))
 
 
 def _options(workload: Description, prototype: Recipe, run_seconds: float) -> list[dict[str, Any]]:

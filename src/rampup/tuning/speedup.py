@@ -1,18 +1,22 @@
 """How much sooner the winner gets to its quality than the prototype does."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
 from rampup.runs.files import Record
 from rampup.runs.results import Evaluation, Result
+from rampup.tuning.verdict import half_width
 
+_CONFIDENCE = 0.95
 _LEAST_GAIN, _LEAST_SECONDS_SAVED = 1.1, 0.1
 
 
 class Speedup(Record):
     median: float
-    low: float  # the prototype's quickest seed against the winner's slowest
-    high: float  # and the other way round
+    low: float
+    high: float
+    confidence: float | None = None  # of that interval. Without one, as in format 1, it is the range over the seeds.
     device_seconds: float  # the median speed-up, with each side's time multiplied by its devices
     prototype_seconds: float
     winner_seconds: float
@@ -21,6 +25,11 @@ class Speedup(Record):
     @property
     def is_worthwhile(self) -> bool:
         return self.median >= _LEAST_GAIN and self.prototype_seconds - self.winner_seconds >= _LEAST_SECONDS_SAVED
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether it is worthwhile, and no gain at all lies outside its interval."""
+        return self.is_worthwhile and self.low > 1
 
 
 def first_reach(run: Result, quality: float) -> Evaluation:
@@ -33,13 +42,19 @@ def first_reach(run: Result, quality: float) -> Evaluation:
 
 
 def measure_speedup(prototype_seconds: Sequence[float], prototype_devices: int, winners: Sequence[Result]) -> Speedup:
-    """The winner is charged for its complete schedule."""
+    """The winner is charged for its complete schedule.
+
+    The interval is Welch's on the logarithms of the times, widened if need be to hold the ratio of the medians.
+    """
     winner_seconds = [run.seconds for run in winners]
     slow, fast = statistics.median(prototype_seconds), statistics.median(winner_seconds)
+    logs = [[math.log(seconds) for seconds in side] for side in (prototype_seconds, winner_seconds)]
+    middle, reach = statistics.fmean(logs[0]) - statistics.fmean(logs[1]), half_width(logs, (1 - _CONFIDENCE) / 2)
     return Speedup(
         median=slow / fast,
-        low=min(prototype_seconds) / max(winner_seconds),
-        high=max(prototype_seconds) / min(winner_seconds),
+        low=min(slow / fast, math.exp(middle - reach)),
+        high=max(slow / fast, math.exp(middle + reach)),
+        confidence=_CONFIDENCE,
         device_seconds=slow * prototype_devices / (fast * winners[0].world_size),
         prototype_seconds=slow,
         winner_seconds=fast,

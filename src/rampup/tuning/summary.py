@@ -4,14 +4,26 @@ import statistics
 from collections.abc import Sequence
 
 from rampup.recipe import Recipe
-from rampup.runs.results import Description, Result
+from rampup.runs.results import Description, Measurement, Result
+from rampup.tuning.clock import Run
+from rampup.tuning.load import Load
 from rampup.tuning.outcome import Verdict
 from rampup.tuning.reference import mean_and_noise
 from rampup.tuning.speedup import Speedup
-from rampup.tuning.verdict import LOOKS, Comparison, resolvable_margin
-from rampup.wording import duration, score, settings_text
+from rampup.tuning.verdict import LOOKS, Attainment, Comparison, resolvable_margin
+from rampup.wording import amount, duration, score, settings_text
 
 _MAIN_KEYS = ("optimizer", "lr", "batch_size", "epochs")
+_GO_ON = "To go on, give a larger --budget and --resume."
+
+PROBES_DISTURBED = (
+    "Other work kept the machine busy while the settings were probed, so a quiet machine may have a faster recipe."
+)
+TIMING_DISTURBED = (
+    "Other work kept the machine busy while the speed-up was measured. Both sides were timed in turns under that load, "
+    "and the figure may be far from a quiet machine's. For that one, run scale again on a quiet machine."
+)
+UNCONFIRMED = f"The search found a recipe, but the budget ended before it could be confirmed. {_GO_ON}"
 
 
 def introduction(workload: Description, prototype: Recipe) -> str:
@@ -19,6 +31,14 @@ def introduction(workload: Description, prototype: Recipe) -> str:
     settings = settings_text({key: getattr(prototype, key) for key in _MAIN_KEYS})
     data = f"Data: {workload.data_label}.\n" if workload.data_label else ""
     return f"{data}Rows: {rows}.\nPrototype: {workload.parameters:,} parameters, {settings}."
+
+
+def forecast(profile: Measurement, run_seconds: float, expected: dict[str, float]) -> str:
+    stages = ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in expected.items() if seconds)
+    return (
+        f"It makes {amount(profile.samples_per_second)} samples/s, so expect about {duration(run_seconds)} a run and "
+        f"{duration(sum(expected.values()))} in all: {stages}."
+    )
 
 
 def trial_label(recipe: Recipe, prototype: Recipe, repeat: int) -> str:
@@ -35,6 +55,15 @@ def run(result: Result) -> str:
         return f"{result.status.replace('_', ' ')}. {result.message}"
     scores = ", ".join(f"{split} {score(result.score(split))}" for split in result.metrics)
     return f"{scores} in {duration(result.seconds)}"
+
+
+def disturbance(load: Load) -> str:
+    return f" (other work took {load.lost:.0%} of its time)" if load.disturbed else ""
+
+
+def stretch(fresh: Result, stored: Run) -> str:
+    earlier = duration(stored.seconds_at(fresh.steps))
+    return f"{fresh.steps:,} steps again in {duration(fresh.seconds)}, which first took {earlier}"
 
 
 def noise(workload: Description, reference: Sequence[Result], margin: float) -> str:
@@ -54,6 +83,18 @@ def bound(comparison: Comparison) -> str:
     )
 
 
+def interval(speedup: Speedup) -> str:
+    return f"{speedup.low:.1f} to {speedup.high:.1f} with {speedup.confidence:.0%} confidence"
+
+
+def gain(speedup: Speedup) -> str:
+    return f"The speed-up is {interval(speedup)}."
+
+
+def attained(workload: Description, attainment: Attainment) -> str:
+    return f"test {workload.quality_measure} {score(attainment.mean)}, at worst {score(attainment.worst)}"
+
+
 def does_not_learn(workload: Description, reference: Sequence[Result]) -> str:
     if failed := next((each for each in reference if each.status != "completed"), None):
         return f"The prototype does not learn: it {failed.status} on seed {failed.seed}. {failed.message}"
@@ -66,38 +107,50 @@ def does_not_learn(workload: Description, reference: Sequence[Result]) -> str:
 
 
 def nothing_found(workload: Description, target: float | None, out_of_time: bool) -> str:
-    more = " The search ran out of time. To go on, give a larger --budget and --resume." * out_of_time
+    measure = workload.quality_measure
+    if out_of_time:
+        goal = f"the prototype's {measure} sooner" if target is None else f"a validation {measure} of {target:g}"
+        return f"The search ran out of time before it found a recipe that reaches {goal}. {_GO_ON}"
     if target is None:
-        measure = workload.quality_measure
-        return f"No gain: no recipe that was tried reached the prototype's {measure} sooner than it does.{more}"
-    missed = f"No recipe that was tried reached a validation {workload.quality_measure} of {target:g}."
-    return missed + (more or " Is it within reach?")
+        return f"No gain: no recipe that was tried reached the prototype's {measure} sooner than it does."
+    return f"No recipe that was tried reached a validation {measure} of {target:g}. Is it within reach?"
 
 
-def verdict(
+def unsafe(winner: Result) -> str:
+    return f"The fastest recipe found is not safe: on fresh seed {winner.seed} it gave {run(winner)}"
+
+
+def against_target(workload: Description, attainment: Attainment, speedup: Speedup) -> str:
+    word = "reached" if attainment.reached else "missed" if attainment.missed else "not shown to be reached"
+    gained = f"an estimated {speedup.median:.1f} times faster" if speedup.is_shown else "so no gain is shown"
+    return (
+        f"The target of {attainment.target:g} was {word}: {attained(workload, attainment)} over {attainment.seeds} "
+        f"fresh seeds, in {_times(speedup)} estimated for the prototype's whole run ({gained})."
+    )
+
+
+def against_prototype(
     word: Verdict,
     workload: Description,
     reference: Sequence[Result],
     winners: Sequence[Result],
-    comparison: Comparison | None,
-    speedup: Speedup | None,
-    target: float | None,
+    comparison: Comparison,
+    speedup: Speedup,
 ) -> str:
-    if speedup is None:
-        return f"The fastest recipe found is not safe: on fresh seed {winners[-1].seed} it gave {run(winners[-1])}"
-    times = f"{duration(speedup.winner_seconds)} against {duration(speedup.prototype_seconds)}"
-    if comparison is None:
-        gain = f"an estimated {speedup.median:.1f} times faster" if speedup.is_worthwhile else "so it is no faster"
-        return (
-            f"The target of {target:g} was {'reached' if word == 'reached_target' else 'missed'}: validation "
-            f"{workload.quality_measure} {score(mean_and_noise(winners, 'valid')[0])} over {len(winners)} fresh seeds, "
-            f"in {times} estimated for the prototype's whole run ({gain})."
-        )
-    if word == "no_gain":
-        return f"No gain: the best recipe found saves too little time to be worth a change ({times})."
-    scores = " against ".join(score(mean_and_noise(side, "test")[0]) for side in (winners, reference))
+    if not speedup.is_worthwhile:
+        return f"No gain: the best recipe found saves too little time to be worth a change ({_times(speedup)})."
+    if speedup.is_shown:
+        start = f"{speedup.median:.1f} times faster ({_times(speedup)}; {interval(speedup)})"
+    else:
+        doubt = "No gain is shown" if word == "no_gain" else "The gain is in doubt"
+        start = f"{doubt} ({_times(speedup)}; a speed-up of {interval(speedup)})"
     judgement = {"kept": "and quality held", "worse": "but quality fell", "inconclusive": "but quality is in doubt"}
+    scores = " against ".join(score(mean_and_noise(side, "test")[0]) for side in (winners, reference))
     return (
-        f"{speedup.median:.1f} times faster ({times}), {judgement[word]}: test {workload.quality_measure} {scores} "
+        f"{start}, {judgement[comparison.verdict]}: test {workload.quality_measure} {scores} "
         f"over {comparison.seeds} fresh seeds, with a margin of {comparison.margin:.2g}."
     )
+
+
+def _times(speedup: Speedup) -> str:
+    return f"{duration(speedup.winner_seconds)} against {duration(speedup.prototype_seconds)}"

@@ -13,6 +13,7 @@ from rampup.runs.files import Record
 # Seeds on each side at each look, and that look's part of the 5% risk. The first look gets the most, because each
 # later one doubles the cost.
 LOOKS = {3: 0.025, 6: 0.015, 12: 0.01}
+FIRST_LOOK = min(LOOKS)
 
 
 class Comparison(Record):
@@ -34,10 +35,47 @@ class Comparison(Record):
 def compare(prototype: Sequence[float], winner: Sequence[float], direction: int, margin: float) -> Comparison:
     """Welch's bounds. The winner's number of seeds says which look this is."""
     difference = direction * (statistics.fmean(winner) - statistics.fmean(prototype))
-    reach = _reach([(statistics.variance(side), len(side)) for side in (prototype, winner)], LOOKS[len(winner)])
+    reach = half_width([prototype, winner], LOOKS[len(winner)])
     return Comparison(
         seeds=len(winner), difference=difference, low=difference - reach, high=difference + reach, margin=margin
     )
+
+
+class Attainment(Record):
+    """The winner's test quality against a target."""
+
+    seeds: int
+    target: float
+    mean: float
+    worst: float  # one-sided bounds on the mean, each at this look's risk
+    best: float
+    direction: int
+
+    @property
+    def reached(self) -> bool:
+        return self.direction * (self.worst - self.target) >= 0
+
+    @property
+    def missed(self) -> bool:
+        return self.direction * (self.best - self.target) < 0
+
+
+def attain(scores: Sequence[float], direction: int, target: float) -> Attainment:
+    """Student's bounds. The number of seeds says which look this is."""
+    mean, seeds = statistics.fmean(scores), len(scores)
+    reach = direction * half_width([scores], LOOKS[seeds])
+    return Attainment(seeds=seeds, target=target, mean=mean, worst=mean - reach, best=mean + reach, direction=direction)
+
+
+def row_noise(quality: float, direction: int, *rows: int) -> float:
+    """The standard error of the difference between two sets of rows, if the quality can be a share of them; else 0."""
+    is_share = direction > 0 and 0 < quality < 1
+    return math.sqrt(quality * (1 - quality) * sum(1 / count for count in rows)) if is_share else 0.0
+
+
+def half_width(sides: Sequence[Sequence[float]], risk: float) -> float:
+    """From a mean, or from the difference of two, to its one-sided bound."""
+    return _reach([(statistics.variance(side), len(side)) for side in sides], risk)
 
 
 def resolvable_margin(noise: float, seeds: int) -> float:

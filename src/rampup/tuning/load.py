@@ -1,0 +1,157 @@
+"""How much of the time that a run wanted went to other work on the machine."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from rampup.runs.files import Record
+
+DISTURBED = 0.1  # A guess. An idle virtual machine loses about half as much, to its host and to daemons.
+_NOISE_SECONDS = 0.1  # The kernel counts in ticks of 10 ms for each core and process.
+_LEAST_SAMPLED = 0.25  # of the run's CPU time, for its threads' waits to stand for the whole; a guess
+_SAMPLE_SECONDS = 0.1
+_SAMPLING_SHARE = 0.01  # of one core, at most
+
+
+class Load(Record):
+    """What a run met on the machine."""
+
+    lost: float = 0  # the share of the time that it wanted and did not get
+    cores: float = 1  # that it wanted, on average
+
+    @property
+    def disturbed(self) -> bool:
+        return self.lost > DISTURBED
+
+    def is_worse_than(self, other: "Load") -> bool:
+        return self.disturbed and (not other.disturbed or self.lost > other.lost + DISTURBED)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Where the time of our cores went during a run, in seconds summed over the cores."""
+
+    wall: float
+    busy: float  # with any process
+    idle: float
+    steal: float  # with other guests of the host
+    own: float  # with the planner, its ranks and their workers
+    queued: float | None  # for which our threads were ready and had no core, if that is known
+
+    def load(self) -> Load:
+        """Other processes count only as far as our threads waited, and our waits only as far as others ran.
+
+        So neither a process on a spare core nor more workers than cores is a disturbance.
+        """
+        others = max(0.0, self.busy - self.own)
+        queued = max(0.0, others - self.idle) if self.queued is None else self.queued
+        taken = min(others, queued) + self.steal * self.own / max(self.busy, self.own, _NOISE_SECONDS)
+        wanted = self.own + taken
+        return Load(lost=taken / wanted if taken > _NOISE_SECONDS else 0, cores=wanted / self.wall)
+
+
+def has_room(cores: float, seconds: float) -> bool:
+    """Watches the machine for `seconds`, and says whether a run that wants `cores` would have been undisturbed."""
+    before = _core_seconds()
+    time.sleep(seconds)
+    busy, idle, steal = (now - then for now, then in zip(_core_seconds(), before, strict=True))
+    count = len(_our_cores())
+    free = count * idle / (busy + idle + steal) if idle else 0
+    return free >= (1 - DISTURBED) * min(count, max(1, round(cores)))
+
+
+@dataclass
+class _Growth:
+    """Counters that only rise, by process or thread. Each keeps its last reading when its owner has ended."""
+
+    first: dict[int, float] = field(default_factory=dict)
+    last: dict[int, float] = field(default_factory=dict)
+
+    def start(self) -> None:
+        self.first = dict(self.last)
+
+    @property
+    def total(self) -> float:
+        return sum(value - self.first.get(owner, 0) for owner, value in self.last.items())
+
+
+class Meter:
+    """Watches this process and those below it. A thread's waits can be read only while it lives, so it samples them."""
+
+    usage: Usage
+
+    def __enter__(self) -> Self:
+        self._strangers = {child.pid for child in psutil.Process().children(recursive=True) if not _serves(child)}
+        self._ours, self._theirs, self._ran, self._queued = _Growth(), _Growth(), _Growth(), _Growth()
+        self._tree_seconds = self._sample()
+        for counters in (self._ours, self._theirs, self._ran, self._queued):
+            counters.start()
+        self._core_seconds, self._started = _core_seconds(), time.perf_counter()
+        self._done, self._sampler = threading.Event(), threading.Thread(target=self._keep_sampling, daemon=True)
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._sampler.join()
+        busy, idle, steal = (now - then for now, then in zip(_core_seconds(), self._core_seconds, strict=True))
+        wall = time.perf_counter() - self._started
+        # The tree's total has the ranks that have ended. The samples have the workers that nobody waited for.
+        own = max(self._sample() - self._tree_seconds - self._theirs.total, self._ours.total)
+        ran = self._ran.total
+        queued = self._queued.total * own / ran if ran > _LEAST_SAMPLED * own else None
+        self.usage = Usage(wall=wall, busy=busy, idle=idle, steal=steal, own=own, queued=queued)
+
+    def _keep_sampling(self) -> None:
+        pause = _SAMPLE_SECONDS
+        while not self._done.wait(pause):
+            before = time.thread_time()
+            self._sample()
+            pause = max(_SAMPLE_SECONDS, (time.thread_time() - before) / _SAMPLING_SHARE)
+
+    def _sample(self) -> float:
+        """Reads all counters. Returns the CPU time of the whole tree, with that of its processes that have ended."""
+        planner, total = psutil.Process(), 0.0
+        for process in (planner, *planner.children(recursive=True)):
+            with suppress(psutil.Error, OSError):
+                times = process.cpu_times()
+                total += times.user + times.system + times.children_user + times.children_system
+                if process.pid in self._strangers:
+                    self._theirs.last[process.pid] = times.user + times.system
+                else:
+                    self._ours.last[process.pid] = times.user + times.system
+                    self._sample_threads(process.pid)
+        return total
+
+    def _sample_threads(self, pid: int) -> None:
+        """Linux gives the nanoseconds that each thread has run and has waited for a core."""
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError, ValueError):
+                ran, queued, _ = map(int, (thread / "schedstat").read_text().split())
+                self._ran.last[int(thread.name)], self._queued.last[int(thread.name)] = ran / 1e9, queued / 1e9
+
+
+def _serves(process: psutil.Process) -> bool:
+    """Whether it is the process that forks the ranks. Any other that is older than the run is the caller's."""
+    with suppress(psutil.Error):
+        return "rampup.engine" in process.cmdline()
+    return False
+
+
+def _our_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def _core_seconds() -> tuple[float, float, float]:
+    """The busy, idle and stolen time of the cores that we may run on."""
+    every = psutil.cpu_times(percpu=True)
+    ours = [every[core] for core in _our_cores() if core < len(every)]
+    busy = sum(core.user + core.nice + core.system for core in ours)
+    idle = sum(core.idle + getattr(core, "iowait", 0) for core in ours)
+    return busy, idle, sum(getattr(core, "steal", 0) for core in ours)

@@ -1,0 +1,51 @@
+"""The start of a search or of its resume: the workload is loaded, and must be the one that the folder's trials ran."""
+
+from functools import partial
+
+from rampup.errors import InputError
+from rampup.runs.folder import RunFolder
+from rampup.runs.identity import difference
+from rampup.runs.results import Description
+from rampup.runs.spec import RunSpec
+from rampup.tuning.outcome import Outcome
+from rampup.tuning.reference import asked_otherwise
+from rampup.tuning.trial_folders import TrialFolders
+from rampup.tuning.trials import Runner, Trials, start
+from rampup.tuning.verdict import FIRST_LOOK
+
+
+def open_search(spec: RunSpec, folder: RunFolder, runner: Runner) -> tuple[Description, Trials]:
+    base, stored = spec.replace(hold_back=True), folder.path / "workload.json"
+    Outcome.read_if_sound(folder.outcome)  # One of a newer format must not be replaced.
+    earlier, workload = Description.read_if_sound(stored), _describe(base, folder, runner)
+    if workload.periods:
+        raise InputError("scale needs one training run, and this workload has periods. Scale it without them.")
+    if "valid" not in workload.rows:
+        raise InputError("scale compares recipes on validation rows, and the workload has none. Add valid=.")
+
+    # Format 1 stored a recipe as declared, which a workload's own optimizer may not have followed.
+    misstated = (
+        earlier is not None and earlier.format == 1 and earlier.own_optimizer and earlier.recipe != workload.recipe
+    )
+    if earlier is None:
+        workload.write(stored)
+    elif change := difference(
+        earlier.identity.without_recipe() if misstated else earlier.identity, workload.identity, spec.same_code
+    ):
+        raise InputError(f"Since the search in {folder.path} began, {change}. Undo that, or choose another --out.")
+    folders = TrialFolders(folder.path / "trials", partial(_is_usable, base, misstated))
+    return workload, Trials(folders, base, workload, runner)
+
+
+def _describe(base: RunSpec, folder: RunFolder, runner: Runner) -> Description:
+    """Never answered from an earlier folder, so that a resume notices what has changed."""
+    own = RunFolder(folder.path / "trials" / "workload")
+    Description.read_if_sound(own.result)
+    seeds = [base.seed + offset for offset in range(FIRST_LOOK)]
+    start(own, base.replace(kind="describe", untrained_seeds=seeds), "Loading the workload", runner)
+    return Description.read(own.result)
+
+
+def _is_usable(base: RunSpec, misstated: bool, trial: RunSpec) -> bool:
+    """The results of format 1 do not say which options they had, so their specs must."""
+    return trial.format > 1 or not (misstated or asked_otherwise(base, trial))

@@ -1,0 +1,95 @@
+"""The prototype as `scale` knows it: its recipe, its runs so far, and how long one takes."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+
+from rampup.recipe import Recipe
+from rampup.runs.results import Description, Measurement, Result
+from rampup.tuning import summary
+from rampup.tuning.clock import Run, no_slower_than
+from rampup.tuning.reference import evaluated_often, mean_and_noise, read_references
+from rampup.tuning.request import Request
+from rampup.tuning.speeds import seconds_for
+from rampup.tuning.trials import Probed, Trials
+from rampup.tuning.verdict import absolute_margin, learns
+
+
+class Prototype:
+    """Making one checks the margin and the given references, and times a few steps."""
+
+    def __init__(self, request: Request, trials: Trials, workload: Description) -> None:
+        self._request, self._trials, self.workload = request, trials, workload
+        self.margin_given = workload.margin if request.margin is None else request.margin
+        absolute_margin(self.margin_given, 1)
+        self.runs = read_references(request.references, request.spec, workload)
+        given = self.runs[0].result.recipe if self.runs else None
+        self.recipe: Recipe = given or evaluated_often(workload.recipe)
+        self._probed = self._probe(insist=False)
+
+    @property
+    def profile(self) -> Measurement:
+        return self._probed.measurements[0]
+
+    @property
+    def estimated_seconds(self) -> float:
+        """Of one run, from the few steps that were timed."""
+        return self._estimate(self.profile)
+
+    @property
+    def results(self) -> list[Result]:
+        """Its runs, the disturbed ones at the best pace that any has shown."""
+        paces = [run.pace for run in self.runs]
+        if all(run.load.disturbed for run in self.runs):
+            paces.append(1 / self.profile.samples_per_second)
+        return [no_slower_than(run.result, min(paces)) if run.load.disturbed else run.result for run in self.runs]
+
+    @property
+    def seconds(self) -> float:
+        """Of one run."""
+        return statistics.median(run.seconds for run in self.results) if self.runs else self.estimated_seconds
+
+    @property
+    def margin(self) -> float:
+        return absolute_margin(self.margin_given, mean_and_noise(self.results, "test")[0])
+
+    def profile_again_if_disturbed(self) -> None:
+        self._probed = self._probe(insist=True)
+
+    def estimate_beside(self, seed: int) -> tuple[float, bool]:
+        """Times a few steps now. Returns the seconds of a run at that pace, and whether they were disturbed."""
+        probed = self._trials.probe("timing", self.recipe, [{}], "Timing the prototype", seed=seed)
+        return self._estimate(probed.measurements[0]), probed.load.disturbed
+
+    def unused_seed(self, first: int, taken: Sequence[int]) -> int:
+        used = {*taken, *self._request.search_seeds, *(run.result.seed for run in self.runs)}
+        return next(seed for seed in itertools.count(first) if seed not in used)
+
+    def next_seed(self, taken: Sequence[int]) -> int:
+        return self.unused_seed(self._request.spec.seed, taken)
+
+    def add_run(self, taken: Sequence[int] = (), insist: bool = False) -> Run:
+        """Runs it on a seed that nothing else has used."""
+        seed = self.next_seed(taken)
+        run = self._trials.train("reference", self.recipe, seed, f"The prototype, seed {seed}", insist=insist)
+        self._trials.say(f"  prototype, seed {seed}: {summary.run(run.result)}{summary.disturbance(run.load)}")
+        self.runs.append(run)
+        return run
+
+    def learns(self) -> bool:
+        if not all(is_scored(run.result) for run in self.runs):
+            return False
+        scores = [run.result.score("test") for run in self.runs]
+        return learns(self.workload.untrained, scores, self.workload.direction, self.margin)
+
+    def _probe(self, insist: bool) -> Probed:
+        return self._trials.probe("reference", self.recipe, [{}], "Timing the prototype", insist, profile=True)
+
+    def _estimate(self, measured: Measurement) -> float:
+        recipe, workload = self.recipe, self.workload
+        return seconds_for(measured, min(recipe.epochs * workload.rows["train"], workload.steps * recipe.batch_size))
+
+
+def is_scored(run: Result) -> bool:
+    return run.status == "completed" and all(math.isfinite(run.score(split)) for split in ("valid", "test"))
