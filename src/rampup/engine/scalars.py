@@ -51,7 +51,7 @@ class Parts:
     """Compares each part's form with those that came before."""
 
     def __init__(self) -> None:
-        self._first: Form | None = None
+        self.first: Form | None = None
         self._empty = False
 
     def flaw_of(self, part: Scalar) -> str | None:
@@ -60,9 +60,9 @@ class Parts:
         if part.flaw:
             return part.flaw
         self._empty |= form.empty
-        if form.proportions and self._first is None:
-            self._first = form
-        if (first := self._first) is None:
+        if form.proportions and self.first is None:
+            self.first = form
+        if (first := self.first) is None:
             return None
         if self._empty and first.by_rows:
             return "is a bare 0 for some rows and a mean over all rows for others"

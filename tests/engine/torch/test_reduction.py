@@ -82,6 +82,12 @@ def alignment(model, batch):
     return F.ctc_loss(steps, batch["y"].clamp(min=1)[:, None].repeat(1, 2), 3 * lengths, lengths + batch["keep"])
 
 
+def gradient_penalty(model, batch):
+    x = batch["x"].clone().requires_grad_()
+    (slopes,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return slopes.norm(dim=1).mean() + each_row(model, batch).mean()
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, value):
@@ -122,6 +128,7 @@ ADDABLE = {
     "stacked means": lambda m, b: torch.stack([each_row(m, b).mean(), errors(m, b).mean()]).mean(),
     "learned factor": lambda m, b: each_row(m, b).mean() * m[0].bias[0].exp() - m[0].bias[0],
     "divided by its own value": lambda m, b: (loss := each_row(m, b).mean()) / loss.item(),
+    "gradient penalty": gradient_penalty,
     "in place": accumulated,
     "zero if empty": skipping_empty,
     "zero times a sum": lambda m, b: each_row(m, b).mean() + 0 * m(b["x"]).sum(),
@@ -148,6 +155,7 @@ NOT_ADDABLE = {
     "contrastive": lambda m, b: F.cross_entropy(m(b["x"]) @ b["target"].T, torch.arange(len(b["y"]))),
     "pairs": lambda m, b: (each_row(m, b)[:, None] - b["x"][:, 0]).abs().mean(),
     "weights from the batch": lambda m, b: F.cross_entropy(m(b["x"]), b["y"], 1 + b["y"].bincount(None, 3).double()),
+    "rows scaled by a count": lambda m, b: (each_row(m, b) * (1 / (1 + int(b["y"].sum())))).mean(),
     "rows and some rows": lambda m, b: each_row(m, b).mean() + errors(m, b)[b["keep"]].mean(),
     "by its own root": lambda m, b: (loss := each_row(m, b).mean()) / float(loss.detach()) ** 0.5,
 }
@@ -226,11 +234,17 @@ def test_a_mean_over_steps_is_not_taken_for_one_over_rows(cuts):
     assert_parts_give_the_whole(loss, table(8), cuts, Sequences().double())
 
 
+def by_rank(model, batch):
+    """Its second mean is over more elements on the second rank."""
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    return each_row(model, batch).mean() + errors(model, batch)[:, : 1 + rank].mean()
+
+
 def workload(loss="mean", rows=24, **members):
     return rampup.Workload(
         model=network,
         train=table(rows),
-        loss=(ADDABLE | NOT_ADDABLE).get(loss, loss),
+        loss=(ADDABLE | NOT_ADDABLE | {"by rank": by_rank}).get(loss, loss),
         recipe=rampup.Recipe(optimizer="sgd", lr=0.1, momentum=0, batch_size=rows, epochs=3),
         **members,
     )
@@ -274,6 +288,11 @@ def test_micro_batches_train_the_plain_loops_weights(run, name, changes):
 def test_two_devices_train_the_plain_loops_weights(train, strategy):
     trained = train(f"={__file__}:workload", loss="tokens", devices=2, micro_batch_size=5, strategy=strategy)
     assert_close(trained.weights, plain_weights(over_tokens), **EXACT)
+
+
+def test_means_whose_proportion_differs_only_between_ranks_are_refused(train):
+    with pytest.raises(rampup.InputError, match="adds up means over different things"):
+        train(f"={__file__}:workload", loss="by rank", devices=2, epochs=1)
 
 
 @pytest.mark.parametrize("changes", [{}, {"micro_batch_size": 24}])

@@ -30,7 +30,7 @@ def measure(objective: Objective, metrics: Callable[[Any, Any], Any], share: Sha
     watch = objective.watch(share.data, rows)
     values = named_metrics(objective.call(partial(watch.run, metrics), share.data))
     scalars = {name for name, value in values.items() if watch.is_scalar(value)}
-    if not scalars and rows > 1:
+    if not scalars:
         objective.without_scalars.append(metrics)
     return {
         name: on_host(watch.scalar(value), value, rows)

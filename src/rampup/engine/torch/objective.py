@@ -47,6 +47,11 @@ class _SplitLoss:
             return self._weigh_scalar(Scalar(total, total.new_full((), rows), Form((1,), by_rows=True)))
         return total, weight
 
+    def compare(self, gather: Callable[[Any], list[Any]]) -> None:
+        for form in filter(None, gather(self._parts.first)):
+            if flaw := self._parts.flaw_of(Scalar(0, 0, form)):
+                raise loss_refusal(flaw)
+
     def _weigh_scalar(self, scalar: Scalar) -> tuple[Tensor, Tensor]:
         if flaw := self._parts.flaw_of(scalar):
             raise loss_refusal(flaw)
@@ -82,15 +87,15 @@ class Objective(nn.Module):
     def watch(self, batch: Any, rows: int) -> Watch:
         return Watch(batch, rows, self._rows_first)
 
-    def expect(self, scalar: bool) -> None:
-        """Says whether the loss is a scalar. Otherwise the first call is watched to find out."""
-        if self._split:
-            self._split.is_scalar = scalar
-
     @property
     def watches_loss(self) -> bool:
-        """Whether the loss is a scalar that is split, so that it runs eagerly and is watched in every call."""
+        """Whether the first call has shown a scalar that is split, which is watched in every call and runs eagerly."""
         return bool(self._split and self._split.is_scalar)
+
+    def compare_ranks(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Refuses a scalar whose form differs between the ranks. Each rank holds later calls to its first by itself."""
+        if self._split and self._split.is_scalar:
+            self._split.compare(gather)
 
     def divisor(self, weight: float) -> float:
         """What the loss itself would divide a whole batch of this weight by."""

@@ -95,7 +95,10 @@ def divided(one: Reduced, other: Reduced) -> Reduced | Mixed:
     if other.terms:
         return _ratio(one, other)
     if other.constant is not None:
-        return multiplied(one, Reduced(constant=1 / (other.constant + other.number)))
+        divisor = other.constant + other.number
+        if one.is_sum and divisor.numel() == 1 and not divisor.requires_grad:  # perhaps a size, held in a tensor
+            return divided(one, Reduced(number=float(divisor)))
+        return multiplied(one, Reduced(constant=1 / divisor))
     if other.number == 0:  # the length of an empty selection
         return replace(one, terms=tuple(replace(term, divisors=(*term.divisors, 0)) for term in one.terms))
     return scaled(one, 1 / other.number)

@@ -114,8 +114,9 @@ def after(call: Call, operands: list[Operand], output: Tensor, number: int, rows
     if found is None:
         uneven = any(each.rows.uneven for each in operands)
         fitting = [axis for axis, size in enumerate(output.shape) if size % rows == 0]
-        certain = len(fitting) == 1 and not uneven
-        return Rows(0 if output.ndim == 1 else fitting[0] if certain else None, uneven)
+        if output.ndim == 1:  # With one row, its axis may have been squeezed away.
+            return Rows(0 if rows > 1 else None, uneven)
+        return Rows(fitting[0] if len(fitting) == 1 and not uneven else None, uneven)
     size = output.shape[found]
     alike = [each for each in operands if each.rows.axis is not None and each.tensor.shape[each.rows.axis] == size]
     if alike:

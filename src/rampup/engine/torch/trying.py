@@ -28,8 +28,8 @@ _TOLERANCE = 1e-4  # relative; well above the rounding of float32
 _HALF_TOLERANCE = 0.02
 
 
-def try_loss(job: Job, objective: Objective, device: torch.device) -> bool:
-    """Raises `InputError` for a loss that cannot be trained as the job asks. Returns whether it is a scalar."""
+def try_loss(job: Job, objective: Objective, device: torch.device) -> None:
+    """Raises `InputError` for a loss that cannot be trained as the job asks."""
     feed = job.feeds["train"]
     rows = _few_rows(job, feed)
     value = objective.call(job.workload.loss, sample(feed, 0, rows, device))
@@ -42,7 +42,6 @@ def try_loss(job: Job, objective: Objective, device: torch.device) -> bool:
     if scalar and splits_loss(job):
         for flaw in _flaws(objective, LossAsMetric(job.workload.loss), feed, rows, device).values():
             raise loss_refusal(flaw)
-    return scalar
 
 
 def try_metrics(job: Job, objective: Objective, device: torch.device, metrics: Metrics, split: str) -> None:

@@ -66,6 +66,8 @@ class Watch(TorchFunctionMode):
         self._lengths = {rows}  # of the batch's tensors
         self._counts: list[Tensor | float] = []  # sizes and sums that the code has read, and may divide by
         self._floats: list[tuple[float, Reduced | Mixed]] = []  # what `float()` and `item()` have returned
+        self._counted = False  # A number that depends on the rows has reached Python.
+        self._later_numbers: set[float] = set()  # those that Python has then applied to the rows
         self._measured = False  # The code has read the size of a tensor of rows.
         self._lost = False  # Values of the rows have gone to NumPy or into lists.
         self._opaque = False  # The batch holds more than tensors.
@@ -87,17 +89,20 @@ class Watch(TorchFunctionMode):
             return function(*arguments)
 
     def is_scalar(self, value: Any) -> bool:
-        """In a batch of one row, only its history tells a scalar of shape (1,) from that row's value."""
-        if isinstance(value, Tensor) and value.numel() == 1 and isinstance(known := self._known(value), Reduced):
-            return bool(known.terms) or is_scalar(value, self._rows)
+        """In a batch of one row, only its history tells a scalar from that row's value."""
+        if self._rows == 1 and isinstance(value, Tensor) and value.numel() == 1:
+            known = self._known(value)
+            if isinstance(known, Rows) or (isinstance(known, Reduced) and known.terms):
+                return isinstance(known, Reduced)
         return is_scalar(value, self._rows)
 
     def scalar(self, value: Any) -> Scalar:
         """A scalar that the call has returned, as a total and a weight, or with the reason why it has none."""
         found = self._scalar(value)
-        if isinstance(found, Scalar):
-            return found
-        return dataclasses.replace(self._over_rows(value, Form()), flaw=found.flaw)
+        if isinstance(found, Mixed):
+            return dataclasses.replace(self._over_rows(value, Form()), flaw=found.flaw)
+        factors = (*found.form.factors, *sorted(self._later_numbers))
+        return dataclasses.replace(found, form=dataclasses.replace(found.form, factors=factors))
 
     def _scalar(self, value: Any) -> Scalar | Mixed:
         known = self._known(value)
@@ -107,14 +112,14 @@ class Watch(TorchFunctionMode):
             rows = self._rows if self._measured or self._leaked else None
             return reductions.as_scalar(known, rows, [float(count) for count in self._counts], self._leaked)
         if isinstance(known, Rows):
-            return self._over_rows(value, Form((1,))) if self._rows == 1 else Mixed("is one element of the batch")
+            return Mixed("is one element of the batch")
+        number = as_number(value)
+        trained = isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+        if not self._leaked or (isinstance(value, Tensor) and known is None and number != 0 and not trained):
+            # A constant. If the rows have come in unseen, as through TorchScript, it will differ between the parts.
+            return self._over_rows(value, Form((1,)) if trained else Form((1,), (number,), leaked=True))
         if self._lost:
             return _OUTSIDE
-        if not self._leaked:
-            # A constant. If the rows have come in unseen, as through TorchScript, it will differ between the parts.
-            learned = getattr(value, "requires_grad", False)
-            return self._over_rows(value, Form((1,), () if learned else (float(value),), leaked=not learned))
-        number = as_number(value)
         if not isinstance(value, Tensor) and self._is_read_sum_over_rows(number):
             return self._over_rows(value, Form((1,), by_rows=True))
         if number == 0:
@@ -150,6 +155,8 @@ class Watch(TorchFunctionMode):
         outputs = [each for each in parts if isinstance(each, Tensor)]
         if not outputs:
             return self._read(call, inputs[0], result) if inputs else result
+        if self._counted and outputs[0].is_floating_point():
+            self._note_numbers(call, inputs)
         if before is not None:
             self._note(before, self._known(args[0]))
             call.args = (before, *args[1:])
@@ -163,6 +170,14 @@ class Watch(TorchFunctionMode):
             if in_place and known is not None and output._base is not None and self._known(output._base) is None:
                 self._note(output._base, Rows(None) if isinstance(known, Rows) else Mixed("is written into a view"))
         return result
+
+    def _note_numbers(self, call: Call, inputs: Sequence[tuple[Any, Known]]) -> None:
+        """Keeps numbers that may have been worked out from the rows, such as a weight for the batch's rare class."""
+        scales_rows = call.name in _ARITHMETIC and any(isinstance(known, Rows) for _, known in inputs)
+        if scales_rows or call.name in _FROM_PYTHON:
+            for argument in call.args:
+                numbers = argument if isinstance(argument, list | tuple) else [argument]
+                self._later_numbers.update(each for each in numbers if type(each) in (int, float, np.float64))
 
     def _note(self, tensor: Tensor, known: Known) -> None:
         grad_fn = tensor.grad_fn if isinstance(known, Reduced) else None
@@ -206,12 +221,13 @@ class Watch(TorchFunctionMode):
         if call.name in _SIZES:
             self._measured = True
             if isinstance(known, Rows) and known.uneven and not tensor.is_nested:
-                self._leaked = True
+                self._leaked = self._counted = True
                 self._counts += [*tensor.shape[known.axis or 0 :][:1], tensor.numel()]
         elif call.name in _ARRAYS:
-            self._leaked = self._lost = True
+            self._leaked = self._counted = self._lost = True
         elif call.name in _NUMBERS:
             self._leaked = True
+            self._counted |= not isinstance(result, bool)
             if isinstance(known, Reduced) and known.is_sum:
                 self._counts.append(float(result))
             if isinstance(known, Reduced | Mixed) and call.name in ("item", "float", "int"):
@@ -223,7 +239,7 @@ class Watch(TorchFunctionMode):
         return result
 
     def _after(
-        self, func: Callable[..., Any], call: Call, inputs: list[tuple[Any, Known]], output: Tensor, number: int
+        self, func: Callable[..., Any], call: Call, inputs: Sequence[tuple[Any, Known]], output: Tensor, number: int
     ) -> Known:
         name = call.name
         if name in _OF_A_SIZE or (name.startswith("new") and name != "new_tensor"):
@@ -237,13 +253,19 @@ class Watch(TorchFunctionMode):
         reduced = [known for _, known in inputs if isinstance(known, Reduced) and known.terms]
         if mixed := [known for _, known in inputs if isinstance(known, Mixed)]:
             return mixed[0]
+        if func is torch.autograd.grad:
+            # Of a sum, each row's gradient is its own. Of a mean it shrinks with the batch.
+            by_row = self._known(call.args[1][number])
+            is_own = isinstance(by_row, Rows) and all(each.is_sum for each in reduced)
+            return by_row if is_own else Mixed("uses a gradient that depends on the whole batch")
         if operands and reduced:
             return Mixed(f"uses the whole batch's {reduced[0].terms[0].source} in each row's value")
         if operands:
             found = self._from_rows(func, call, operands, output, number)
             if isinstance(found, Rows) or not _inside_batch_norm():
                 return found
-            return next((each.rows for each in operands if each.tensor.shape == output.shape), None)
+            is_statistic = row_axis.reduced_axes(call, operands[0].tensor.ndim) is not None
+            return None if is_statistic else Rows(None)
         if reduced:
             with _apart_from_checkpoints():
                 return self._from_reduced(call, reduced, output)
@@ -285,6 +307,8 @@ class Watch(TorchFunctionMode):
         refusal = reductions.not_linear(name, *reduced)
         if name in ("stack", "cat"):
             return refusal if any(each.least for each in reduced) else self._joined(call)
+        if name == "where" and self._known(call.first) is None and call.first.numel() == 1 and len(call.args) == 3:
+            return self._operand(call.args[1 if call.first else 2])  # as in Keras's `divide_no_nan`
         value = self._operand(call.first)
         rounds = name in _CASTS and not output.is_floating_point() and call.first.is_floating_point()
         if name in _CASTS | _COPIES and value.terms and not rounds:
