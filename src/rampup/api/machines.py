@@ -13,7 +13,7 @@ from typing import Any
 from rampup.api.runner import Runner
 from rampup.api.team import Team
 from rampup.errors import InputError
-from rampup.launch.horovod import mpiexec_for, needs_mpi
+from rampup.launch.horovod import lacks_gloo, mpiexec_for, uses_horovod
 from rampup.launch.local import require_devices
 from rampup.launch.meeting import find_meeting, local_meeting
 from rampup.launch.script import run_script, runnable
@@ -36,20 +36,22 @@ def run(command: Sequence[str], devices: int | None) -> tuple[int, str]:
     world, command = World.launched(), runnable(command)
     if world.launcher in (None, "srun"):
         require_consistent_tasks()
-    if through_mpi := "HOROVOD_CONTROLLER" not in os.environ and needs_mpi(command):
+    horovod = uses_horovod(command)
+    if through_mpi := horovod and "HOROVOD_CONTROLLER" not in os.environ and lacks_gloo(command[0]):
         os.environ.update(HOROVOD_CONTROLLER="mpi", HOROVOD_CPU_OPERATIONS="mpi")
+    rendezvous = horovod and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "mpi"
     if world.size == 1:
         require_devices(size := 1 if devices is None else devices)
         if through_mpi and size > 1:
             mpiexec = mpiexec_for(command[0])
             os.execv(mpiexec, [mpiexec, "-n", str(size), sys.executable, "-m", "rampup", "run", "--", *command])
-        return run_script(command, [World(rank, size, rank) for rank in range(size)], local_meeting(size))
+        return run_script(command, [World(rank, size, rank) for rank in range(size)], local_meeting(size), rendezvous)
     meeting = find_meeting(world)
     if devices not in (None, here := meeting.hosts.count(meeting.hosts[world.rank])):
         raise InputError(
             f"{world.launcher} started {here} task(s) on this node, but --devices is {devices}. Leave it out."
         )
-    return run_script(command, [world], meeting)
+    return run_script(command, [world], meeting, rendezvous)
 
 
 def doctor(devices: int | None, nodes: int | None) -> dict[str, Any]:

@@ -1,27 +1,34 @@
 """What `horovodrun` would do for a script: provide gloo's rendezvous, or start it through MPI."""
 
+import hashlib
 import os
 import shutil
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from rampup.errors import InputError
+from rampup.errors import InputError, RunError
+from rampup.launch.imports import is_imported
 
-_MOST_BYTES = 2**22
+_MOST_BYTES = 2**22  # A guess, far above the socket addresses that gloo stores.
+_REQUEST_SECONDS = 3  # As in Horovod's own server.
 
 
-def needs_mpi(command: Sequence[str]) -> bool:
-    """Whether it runs a script that names Horovod, with a build that lacks gloo, as conda-forge's does."""
-    scripts = [Path(word) for word in command[1:] if word.endswith(".py") and os.access(word, os.R_OK)]
-    if not Path(command[0]).name.startswith("python") or not any(b"horovod" in each.read_bytes() for each in scripts):
+def uses_horovod(command: Sequence[str]) -> bool:
+    """Whether the command's code imports Horovod, or the user has chosen a controller for it."""
+    return "HOROVOD_CONTROLLER" in os.environ or is_imported("horovod", command)
+
+
+def lacks_gloo(python: str) -> bool:
+    """Whether that interpreter has a Horovod that was built without gloo, as conda-forge's is."""
+    if not Path(python).name.startswith("python"):
         return False
     asking = "from horovod.common.util import gloo_built; print(gloo_built())"
-    return subprocess.run([command[0], "-c", asking], capture_output=True).stdout.split()[-1:] == [b"False"]
+    return subprocess.run([python, "-c", asking], capture_output=True).stdout.split()[-1:] == [b"False"]
 
 
 def mpiexec_for(python: str) -> str:
@@ -32,12 +39,36 @@ def mpiexec_for(python: str) -> str:
     return found
 
 
+def digest_of(key: str) -> str:
+    """What the server knows of a key. It may be written down, since the key cannot be found from it."""
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def rendezvous_variables(host: str, port: int, key: str) -> dict[str, str]:
+    """Horovod's client sends no credentials, but asks for `http://ADDR:PORT/scope/name`. So the key rides in ADDR."""
+    return {"HOROVOD_GLOO_RENDEZVOUS_ADDR": f"{host}:{port}/{key}/", "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port)}
+
+
 @contextmanager
-def rendezvous_server(host: str, port: int) -> Iterator[None]:
-    """The key-value store over HTTP through which gloo's ranks find each other."""
+def rendezvous_server(host: str, port: int, digests: Collection[str]) -> Iterator[None]:
+    """The key-value store over HTTP through which gloo's ranks find each other. It serves the keys with `digests`."""
     values: dict[str, bytes] = {}
 
     class Handler(BaseHTTPRequestHandler):
+        timeout = _REQUEST_SECONDS
+
+        def parse_request(self) -> bool:
+            if not super().parse_request():
+                return False
+            key, _, self.path = self.path.removeprefix("/").partition("/")
+            if digest_of(key) not in digests:
+                self.send_error(HTTPStatus.FORBIDDEN)
+                return False
+            return True
+
+        def log_message(self, format: str, *args: object) -> None:
+            """Logs nothing, since a request's line has the key."""
+
         def do_PUT(self) -> None:
             length = self.headers.get("Content-Length", "")
             fits = length.isdecimal() and int(length) <= _MOST_BYTES
@@ -59,9 +90,8 @@ def rendezvous_server(host: str, port: int) -> Iterator[None]:
 
     try:
         server = ThreadingHTTPServer((host, port), Handler)
-    except OSError:
-        yield  # Most scripts never ask for it, and Horovod says so itself if it cannot connect.
-        return
+    except OSError as error:
+        raise RunError(f"Horovod's rendezvous cannot use {host}:{port}: {error.strerror}. Start again.") from None
     with server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:

@@ -83,27 +83,33 @@ def _slurm_meeting(world: World) -> Meeting:
 
 
 def _exchange_notes(world: World) -> Meeting:
-    one_node = world.local_size == world.size
-    job = [os.environ.get(name) for name in _JOB_VARIABLES]
-    # MPICH names no job. On one node its ranks at least have one parent.
-    parent = os.getppid() if one_node and world.launcher == "MPICH" else None
-    launch = job, parent, sys.argv[1:3], os.getuid(), world.size
-    name = hashlib.blake2b(repr(launch).encode(), digest_size=6).hexdigest()
-    folder = Path(tempfile.gettempdir() if one_node else ".", f".rampup-meeting-{name}")
-    host = LOOPBACK if one_node else reachable(socket.gethostname())
-    try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        own = {"host": host, "ports": free_ports(4), "token": secrets.token_hex(8)}
-        write_text(folder / f"{world.rank}.json", json.dumps(own))
-        notes = _agreed_notes(folder, world)
-    except OSError as error:
-        raise InputError(
-            f"The ranks cannot meet in {folder.absolute()}: {error.strerror}. Start in a shared folder."
-        ) from None
+    host = LOOPBACK if world.local_size == world.size else reachable(socket.gethostname())
+    notes = gathered(world, "ports", {"host": host, "ports": free_ports(4)})
     torch_port, jax_port, horovod_port, _ = notes[0]["ports"]
     return Meeting(
         [note["host"] for note in notes], torch_port, jax_port, horovod_port, [note["ports"][3] for note in notes]
     )
+
+
+def gathered(world: World, subject: str, value: Any) -> list[Any]:
+    """Each rank's `value`, passed through a folder that only this user can write to."""
+    one_node = world.local_size == world.size
+    job = [os.environ.get(name) for name in _JOB_VARIABLES]
+    # MPICH names no job. On one node its ranks at least have one parent.
+    parent = os.getppid() if one_node and world.launcher == "MPICH" else None
+    launch = subject, job, parent, sys.argv[1:3], os.getuid(), world.size
+    name = hashlib.blake2b(repr(launch).encode(), digest_size=6).hexdigest()
+    folder = Path(tempfile.gettempdir() if one_node else ".", f".rampup-meeting-{name}")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        write_text(own := folder / f"{world.rank}.json", json.dumps({"value": value, "token": secrets.token_hex(8)}))
+        if folder.lstat().st_uid != own.stat().st_uid:
+            raise InputError(f"The ranks cannot meet in {folder.absolute()}, which is another user's. Remove it.")
+        return [note["value"] for note in _agreed_notes(folder, world)]
+    except OSError as error:
+        raise InputError(
+            f"The ranks cannot meet in {folder.absolute()}: {error.strerror}. Start in a shared folder."
+        ) from None
 
 
 def _agreed_notes(folder: Path, world: World) -> list[dict[str, Any]]:

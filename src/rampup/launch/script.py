@@ -2,18 +2,19 @@
 
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from rampup.errors import InputError
-from rampup.launch.horovod import rendezvous_server
-from rampup.launch.meeting import LOOPBACK, Meeting, loopback_interface
+from rampup.launch.horovod import digest_of, rendezvous_server, rendezvous_variables
+from rampup.launch.meeting import LOOPBACK, Meeting, gathered, loopback_interface
 from rampup.runs.signals import ALL, stop_requests
 from rampup.world import World
 
@@ -47,8 +48,6 @@ def variables(world: World, meeting: Meeting) -> dict[str, str]:
         "HOROVOD_LOCAL_SIZE": len(neighbours),
         "HOROVOD_CROSS_RANK": across.index(host),
         "HOROVOD_CROSS_SIZE": len(across),
-        "HOROVOD_GLOO_RENDEZVOUS_ADDR": meeting.hosts[0],
-        "HOROVOD_GLOO_RENDEZVOUS_PORT": meeting.horovod_port,
     }
     defaults: dict[str, object] = {"OMP_NUM_THREADS": world.cores, "PYTHONUNBUFFERED": 1}
     if world.launcher not in ("Open MPI", "MPICH"):
@@ -69,16 +68,17 @@ def runnable(command: Sequence[str]) -> list[str]:
     return list(command)
 
 
-def run_script(command: Sequence[str], worlds: Sequence[World], meeting: Meeting) -> tuple[int, str]:
+def run_script(command: Sequence[str], worlds: Sequence[World], meeting: Meeting, rendezvous: bool) -> tuple[int, str]:
     """Starts one process for each of `worlds`, and passes signals on. If one fails, the others are ended.
 
-    Returns the exit status of the first that failed, or 0, and a sentence about it.
+    With `rendezvous`, they get Horovod's. Returns the exit status of the first that failed, or 0, and a sentence.
     """
     environments = [variables(world, meeting) for world in worlds]
     with ExitStack() as stack:
+        if rendezvous:
+            access = stack.enter_context(_rendezvous(worlds[0], meeting))
+            environments = [environment | access for environment in environments]
         requests = stack.enter_context(stop_requests((*ALL, signal.SIGHUP)))
-        if worlds[0].rank == 0:
-            stack.enter_context(rendezvous_server(meeting.hosts[0], meeting.horovod_port))
         ranks: list[subprocess.Popen[bytes]] = []
         # Another launcher signals and ends its tasks' process groups, so there the script stays in this one.
         own = worlds[0].launcher is None
@@ -98,6 +98,15 @@ def run_script(command: Sequence[str], worlds: Sequence[World], meeting: Meeting
             how = f"exit status {code}" if code > 0 else f"signal {-code} ({signal.strsignal(-code)})"
             return code if code > 0 else 128 - code, f"Rank {world.rank} on {socket.gethostname()} ended with {how}."
     return 0, ""
+
+
+@contextmanager
+def _rendezvous(world: World, meeting: Meeting) -> Iterator[dict[str, str]]:
+    """Yields the variables that admit this process's ranks. Each task draws a key, and only its digest travels."""
+    key, address = secrets.token_hex(16), (meeting.hosts[0], meeting.horovod_port)
+    digests = gathered(world, "keys", digest_of(key)) if world.launcher and world.size > 1 else [digest_of(key)]
+    with rendezvous_server(*address, digests) if world.rank == 0 else nullcontext():
+        yield rendezvous_variables(*address, key)
 
 
 def _end(ranks: list[subprocess.Popen[bytes]], with_groups: bool) -> None:
