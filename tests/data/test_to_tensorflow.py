@@ -1,3 +1,5 @@
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -31,3 +33,53 @@ def test_a_dataset_keeps_the_types_and_takes_a_new_epoch_each_time(last_batch, r
 def test_a_null_is_named():
     with pytest.raises(InputError, match="Column 'x' has nulls"):
         list(Loader({"x": [1, None]}, 2, to="tensorflow"))
+
+
+def numbers():
+    return Loader({"n": np.arange(23)}, 4, to="tensorflow")
+
+
+def rows(batches):
+    return [number for columns, _ in batches for number in columns["n"].numpy().tolist()]
+
+
+def rest_after(state):
+    resumed = numbers()
+    resumed.load_state_dict(state)
+    return rows(resumed.as_dataset())
+
+
+PIPELINES = {
+    "plain": lambda dataset: dataset,
+    "prefetch": lambda dataset: dataset.prefetch(8),
+    "map": lambda dataset: dataset.prefetch(2).map(lambda *batch: batch, num_parallel_calls=2).prefetch(8),
+}
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize("steps", [2, 5, 6])
+def test_a_resume_starts_where_the_loop_was_however_far_the_pipeline_has_read(pipeline, steps):
+    loader = numbers()
+    taken = rows(islice(PIPELINES[pipeline](loader.as_dataset()), steps))
+    assert taken + rest_after(loader.state_dict()) == rows(numbers().as_dataset())
+
+
+def test_a_pass_that_was_left_early_goes_on_with_the_next_batch():
+    dataset = numbers().as_dataset().prefetch(8)
+    assert rows(islice(dataset, 2)) + rows(dataset) == rows(numbers().as_dataset())
+
+
+def in_a_graph(dataset):
+    import tensorflow as tf
+
+    iterator, step = iter(dataset), tf.function(lambda iterator: next(iterator))
+    return [next(iterator), step(iterator)]
+
+
+@pytest.mark.parametrize("two_steps", [in_a_graph, lambda dataset: dataset.take(2)], ids=["graph", "take"])
+def test_steps_that_cannot_be_counted_must_be_given(two_steps):
+    loader = numbers()
+    taken = rows(two_steps(loader.as_dataset().prefetch(8)))
+    with pytest.raises(InputError, match="could skip rows"):
+        loader.state_dict()
+    assert taken + rest_after(loader.state_dict(steps=2)) == rows(numbers().as_dataset())

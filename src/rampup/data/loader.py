@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from rampup.data.batch import Share, as_numpy, as_tensor, to_batch
+from rampup.data.cursor import Cursor
 from rampup.data.feed import Collate, Feed, Transform
 from rampup.data.lanes import Layout
 from rampup.data.order import Span
@@ -94,9 +95,8 @@ class Loader:
         opened = open_source(source, columns, fill_nulls, memory_budget)
         if len(opened) < (num_shards or 1):
             raise InputError(f"{len(opened):,} rows leave some of {num_shards} shards empty. Use rank and world_size.")
-        self._batch_size = int(batch_size)
-        self._drop = last_batch == "drop"
-        if self._drop and len(opened) < batch_size:
+        self._cursor = Cursor(len(opened), int(batch_size), drops_last=last_batch == "drop")
+        if last_batch == "drop" and len(opened) < batch_size:
             raise InputError(f"last_batch='drop' leaves nothing of {len(opened):,} rows at batch_size={batch_size:,}.")
         self._feed = Feed(
             opened,
@@ -115,42 +115,54 @@ class Loader:
             self._feed.require_tensors()
         for warning in self._feed.warnings() if world.rank == 0 else ():
             warnings.warn(warning, stacklevel=2)
-        self._epoch = self._position = 0
-        self._spent = False  # The epoch's last batch was handed out, but the loop did not ask for another.
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
-        return len(self._starts(0))
+        return len(self._cursor.starts(0))
 
     def __iter__(self) -> Iterator[Any]:
-        if self._spent:
-            self.set_epoch(self._epoch + 1)
-        epoch, starts, count = self._epoch, self._starts(self._position), len(self._feed)
-        spans = (Span(epoch, start, min(start + self._batch_size, count), start) for start in starts)
+        return self._rest_of_epoch(self._cursor)
+
+    def _rest_of_epoch(self, cursor: Cursor) -> Iterator[Any]:
+        if cursor.spent:
+            cursor.go_to(cursor.epoch + 1)
+        epoch, starts = cursor.epoch, cursor.starts(cursor.position)
+        spans = (Span(epoch, start, min(start + cursor.batch_size, cursor.rows), start) for start in starts)
         with closing(self._feed.shares(spans)) as shares:
             for start, share in zip(starts, shares, strict=True):
-                self._position, self._spent = min(start + self._batch_size, count), start == starts[-1]
+                cursor.pass_batch(start)
                 yield self._convert(share)
-        self._epoch, self._position, self._spent = epoch + 1, 0, False
+        cursor.go_to(epoch + 1)
 
     def as_dataset(self) -> Any:
         """A `tf.data.Dataset` of `(columns, mask)`. Each pass over it is one loop over this loader."""
         require("tensorflow")
-        from rampup.data.to_tensorflow import dataset, tensorflow_batch
+        from rampup.data.tf_dataset import dataset
+        from rampup.data.to_tensorflow import tensorflow_batch
 
         if self._convert is not tensorflow_batch:
             raise InputError('as_dataset needs tensors. Build the loader with to="tensorflow".')
         (share,) = dataclasses.replace(self._feed.alone(), pad_to=self._feed.pad_to).shares([Span(0, 0, 1)])
-        return dataset(self.__iter__, tensorflow_batch(share), self._one_shape)
+        return dataset(self._rest_of_epoch, self._cursor, tensorflow_batch(share), self._one_shape)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. For the current epoch the position stays, so a resume loses nothing."""
-        if epoch != self._epoch or self._spent:
-            self._epoch, self._position, self._spent = int(epoch), 0, False
+        if epoch != self._cursor.epoch or self._cursor.spent or self._cursor.position == 0:
+            self._cursor.set_origin(int(epoch), 0)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where the loader is, as plain values. The state is the same on all ranks."""
-        where = {"epoch": self._epoch, "position": self._position}
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        """Where the loop is, as plain values. The state is the same on all ranks.
+
+        Args:
+            steps: Needed only where `as_dataset` cannot count them, as under Keras's `fit`: the batches that were used
+                since the loader was built, loaded or set to an epoch's start.
+        """
+        if steps is not None and (not hasattr(steps, "__index__") or steps < 0):
+            raise InputError(f"steps={steps!r} must be a whole number, 0 or more.")
+        return self._state(self._cursor.of_loop(steps))
+
+    def _state(self, cursor: Cursor) -> dict[str, Any]:
+        where = {"epoch": cursor.epoch, "position": cursor.position}
         layout = self._feed.layout and self._feed.layout._asdict()
         return {"format": STATE_FORMAT, **where, "layout": layout, **self._identity()}
 
@@ -159,7 +171,7 @@ class Loader:
 
         So may the memory budget, but the saved order of rows needs the old one's memory, and wins.
         """
-        if state.get("format") != STATE_FORMAT or not state.keys() >= self.state_dict().keys():
+        if state.get("format") != STATE_FORMAT or not state.keys() >= self._state(self._cursor).keys():
             raise InputError(f"This is not a loader state of format {STATE_FORMAT}. Pass what state_dict() returned.")
         for name, value in self._identity().items():
             if state[name] != value:
@@ -168,16 +180,12 @@ class Loader:
                     "would be lost or repeated. Build the loader as it was, or start again with set_epoch()."
                 )
         self._feed = dataclasses.replace(self._feed, layout=state["layout"] and Layout(**state["layout"]))
-        self._epoch, self._position, self._spent = state["epoch"], state["position"], False
+        self._cursor.set_origin(state["epoch"], state["position"])
 
     def _identity(self) -> dict[str, Any]:
         feed = self._feed
         shards = {"num_shards": feed.shards and feed.world.size, "stick_to_shard": feed.shards and feed.shards.stick}
         return {"seed": feed.seed, "shuffle": feed.shuffle, "data": feed.source.fingerprint(), **shards}
-
-    def _starts(self, position: int) -> range:
-        end = len(self._feed) - (self._batch_size - 1 if self._drop else 0)
-        return range(position, end, self._batch_size)
 
 
 def _world(rank: int | None, world_size: int | None, shard_id: int | None, num_shards: int | None) -> World | None:

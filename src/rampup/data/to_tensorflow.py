@@ -1,12 +1,12 @@
-"""Batches as TensorFlow tensors, and as a `tf.data.Dataset`."""
+"""Batches as TensorFlow tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from rampup.data.batch import Batch, Share, as_numpy, nulls_error, to_batch
+from rampup.data.batch import Share, as_numpy, nulls_error, to_batch
 from rampup.data.ragged import Ragged
 from rampup.errors import InputError
 
@@ -38,23 +38,3 @@ def _tensor(name: str, leaf: Any) -> Any:
         raise InputError(
             f"{name} cannot be a tensor. Convert it in a transform, or leave it out with columns=."
         ) from None
-
-
-def dataset(batches: Callable[[], Iterator[Any]], sample: Any, one_shape: bool) -> Any:
-    def plain(batch: Any) -> tuple[Any, Any]:
-        return dict(batch) if isinstance(batch, Batch) else tuple(batch), batch.mask
-
-    def spec(tensor: Any) -> Any:
-        rows = tensor.shape[0] if one_shape else None
-        if isinstance(tensor, tf.RaggedTensor):
-            return tf.RaggedTensorSpec((rows, *tensor.shape[1:]), tensor.dtype, ragged_rank=1)
-        return tf.TensorSpec((rows, *tensor.shape[1:]), tensor.dtype)
-
-    signature = tf.nest.map_structure(spec, plain(sample))
-    options = tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = (
-        tf.data.experimental.AutoShardPolicy.OFF
-    )  # It is sharded already.
-    return tf.data.Dataset.from_generator(lambda: map(plain, batches()), output_signature=signature).with_options(
-        options
-    )
