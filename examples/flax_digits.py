@@ -14,31 +14,29 @@ import rampup
 
 class Network(nn.Module):
     @nn.compact
-    def __call__(self, images, real, training):
+    def __call__(self, images, training):
         x = images.astype(jnp.float32) / 255
         for width in (16, 32):
             x = nn.Conv(width, (3, 3), strides=2, use_bias=False)(x)
-            # The statistics are over the whole global batch. The mask keeps filler rows out of them.
-            x = nn.relu(nn.BatchNorm(not training, momentum=0.9)(x, mask=real[:, None, None, None]))
+            # The statistics are over the whole global batch.
+            x = nn.relu(nn.BatchNorm(not training, momentum=0.9)(x))
         x = nn.Dropout(0.2, deterministic=not training)(x.reshape(x.shape[0], -1))
         return nn.Dense(10)(x)
 
 
 def model(key):
-    variables = Network().init(key, jnp.zeros((1, 28, 28, 1)), jnp.ones(1, bool), training=False)
+    variables = Network().init(key, jnp.zeros((1, 28, 28, 1)), training=False)
     return variables["params"], {"batch_stats": variables["batch_stats"]}
 
 
 def loss(params, state, batch, key):
     variables = {"params": params, **state}
-    logits, state = Network().apply(
-        variables, batch["image"], batch.mask, True, rngs={"dropout": key}, mutable=["batch_stats"]
-    )
+    logits, state = Network().apply(variables, batch["image"], True, rngs={"dropout": key}, mutable=["batch_stats"])
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]), state
 
 
 def predict(params, state, batch):
-    return {"logits": Network().apply({"params": params, **state}, batch["image"], batch.mask, False)}
+    return {"logits": Network().apply({"params": params, **state}, batch["image"], False)}
 
 
 def metrics(params, state, batch):

@@ -13,6 +13,10 @@ import rampup
 
 jax.config.update("jax_enable_x64", True)
 ONE = jnp.ones(())  # Computed before the ranks have met.
+OPTIMIZERS = {
+    "adam": lambda params, recipe: optax.adam(0.01),
+    "sgd": lambda params, recipe: optax.sgd(0.01, recipe.momentum),
+}
 
 
 def model():
@@ -25,11 +29,8 @@ def logits(params, batch):
     )
 
 
-def mlp(form="rows", rows=241, own=False, log: Path | None = None, kill: Path | None = None):
+def mlp(form="rows", rows=241, own="", kill: Path | None = None):
     def loss(params, state, batch, key):
-        if log:
-            with log.open("a") as file:
-                print(len(batch["x"]), file=file)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits(params, batch), batch["y"])
         forms = {
             "rows": losses,
@@ -52,7 +53,7 @@ def mlp(form="rows", rows=241, own=False, log: Path | None = None, kill: Path | 
 
     members = {"model": model, "loss": loss, "metrics": metrics, "transform": transform}
     members["predict"] = lambda params, state, batch: logits(params, batch)
-    members["optimizer"] = (lambda params, recipe: optax.adam(0.01)) if own else None
+    members["optimizer"] = OPTIMIZERS.get(own)
     return rampup.Workload(**vars(toys.mlp(rows, valid_rows=31)) | members)
 
 
@@ -76,3 +77,45 @@ def with_nnx():
 
     members = {"model": lambda key: build(key)[1:], "loss": loss, "metrics": None, "predict": None}
     return rampup.Workload(**vars(toys.mlp(241, valid_rows=31)) | members)
+
+
+def normalized_loss(params, state, batch, key):
+    """Batch norm as a user writes it, with no thought of filler. Without a state it keeps no running mean."""
+    hidden = batch["x"] @ params["first"]
+    mean, variance = hidden.mean(0), hidden.var(0)
+    scores = jnp.tanh((hidden - mean) / jnp.sqrt(variance + 1e-5)) @ params["last"]
+    after = None if state is None else 0.9 * state + 0.1 * mean
+    return optax.softmax_cross_entropy_with_integer_labels(scores, batch["y"]), after
+
+
+def normalized(stateful=True):
+    def build():
+        params = {"first": jnp.sin(jnp.arange(24.0)).reshape(6, 4), "last": jnp.zeros((4, 3))}
+        return params, jnp.zeros(4) if stateful else None
+
+    return rampup.Workload(
+        model=build,
+        train=toys.classes(23, 0, "float64"),
+        valid=toys.classes(13, 1, "float64"),
+        loss=normalized_loss,
+        recipe=rampup.Recipe(optimizer="sgd", lr=0.5, batch_size=9, epochs=2),
+    )
+
+
+class Counted:
+    """A dataset that writes down each row that is read."""
+
+    def __init__(self, log):
+        self.log, self.rows = log, toys.classes(12, 0, "float64")
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, row):
+        with self.log.open("a") as file:
+            print(row, file=file)
+        return {name: column[row] for name, column in self.rows.items()}
+
+
+def counted(log: Path):
+    return rampup.Workload(**vars(mlp()) | {"train": Counted(log), "valid": None, "transform": None})

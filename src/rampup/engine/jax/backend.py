@@ -19,15 +19,24 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rampup.data.batch import Share
 from rampup.data.feed import Feed
 from rampup.data.order import Span
-from rampup.data.prefetch import prefetched
 from rampup.data.to_jax import host_batch
 from rampup.engine.backend import Sum, Value
 from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metrics
 from rampup.engine.failures import blaming_the_workload
 from rampup.engine.jax import trees
 from rampup.engine.jax.devices import one_of_each_rank
+from rampup.engine.jax.filler import Padded
+from rampup.engine.jax.mixed_precision import HALF_TYPES
 from rampup.engine.jax.optimizers import build_optimizer, follows_steps, recipe_as_run
-from rampup.engine.jax.step import HALF_TYPES, Carried, Controls, Stepper, losses_and_state, total_and_weight
+from rampup.engine.jax.step import (
+    Carried,
+    Controls,
+    Stepper,
+    loss_and_weight,
+    losses_and_state,
+    matmul_precision,
+    total_and_weight,
+)
 from rampup.engine.job import Job
 from rampup.engine.loss_scale import LossScale
 from rampup.engine.pulse import READING
@@ -58,8 +67,9 @@ class JaxBackend:
             params, state = _build(job)
             self.recipe = recipe_as_run(job, params)
             optimizer = build_optimizer(job.workload, self.recipe, params)
-            stepper = Stepper(job.workload, self.recipe, optimizer, job.spec.seed)
+            self._stepper = stepper = Stepper(job.workload, self.recipe, optimizer, job.spec.seed, job.spec.native)
             carried = Carried(params, state, stepper.optimizer(1.0).init(params), jnp.zeros(3))
+        self.shapes = {name: leaf.shape for name, leaf in trees.named({"params": params}).items()}
         shardings = jax.tree.map(partial(trees.sharding_of, mesh=self._mesh, sharded=job.sharded), carried)
         whole = NamedSharding(self._mesh, PartitionSpec())
         shardings = shardings._replace(tally=whole)
@@ -78,22 +88,32 @@ class JaxBackend:
         self._measures: dict[Any, tuple[Callable[..., Any], dict[str, Any]]] = {}
         self._warm, self._norm, self.skipped_steps = False, None, 0
         self._steps, self._data_seconds = 0, 0.0
-        self._rehearse(stepper)
+        self._compiled_sizes: set[int] = set()
+        self._sample: Padded | None = None  # the shapes of the first training batch
+        self._rehearse()
 
-    def _rehearse(self, stepper: Stepper) -> None:
-        """Tracing finds most mistakes, and computes nothing."""
+    def _rehearse(self) -> None:
+        """Finds most mistakes before any training, by tracing. Rows that the user's code makes wait for their turn."""
         workload = self._job.workload
         for split, feed in self._job.feeds.items():
+            if feed.decodes_rows or feed.transform:
+                continue
             with blaming_the_workload(f"The workload fails on a few rows of {split}."):
                 (share,) = feed.alone().shares([Span(0, 0, min(2, len(feed)))])
-                batch = host_batch(share, self._rows(feed, 1) * self._mesh.size)
+                rows = min(len(feed), self._job.usual_span(feed.training))
+                padded = Padded(host_batch(share, self._rows(rows) * self._mesh.size), rows, self._by_row)
                 if split == "train":
-                    self._sample = batch
-                    jax.eval_shape(stepper.accumulate, *self._carried[:2], None, batch, _controls(0, 0, 1, 1))
-                for metrics in (
-                    filter(None, (quality_metrics(workload), workload.final_metrics)) if split != "train" else ()
-                ):
-                    jax.eval_shape(self._measuring(metrics)[0], *self._carried[:2], batch)
+                    self._rehearse_step(padded)
+                    continue
+                for metrics in filter(None, (quality_metrics(workload), workload.final_metrics)):
+                    jax.eval_shape(self._measuring(metrics)[0], *self._carried[:2], padded)
+
+    def _rehearse_step(self, padded: Padded) -> None:
+        self._sample = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), padded)
+        jax.eval_shape(self._stepper.accumulate, *self._carried[:2], None, self._sample, _controls(0, 0, 1, 1))
+        largest = min(self.recipe.batch_size * self.recipe.grow_batch, len(self._job.feeds["train"]))
+        if self.recipe.micro_batch_size and self.recipe.micro_batch_size * self._mesh.size < largest:
+            self._stepper.require_splittable(*self._carried[:2], self._sample.batch)
 
     @property
     def overflowing(self) -> bool:
@@ -129,10 +149,9 @@ class JaxBackend:
             )
         return notes
 
-    def _rows(self, feed: Feed, global_rows: int) -> int:
-        """Of each rank. There is one shape for each batch size of the run, so that nothing else is compiled."""
-        usual = self._job.usual_span(feed.training)
-        return math.ceil((usual << max(0, math.ceil(math.log2(global_rows / usual)))) / self._mesh.size)
+    def _rows(self, global_rows: int) -> int:
+        """Of each rank, filler included."""
+        return math.ceil(global_rows / self._mesh.size)
 
     def stage(self, feed: Feed, spans: Iterable[Span]) -> Generator[Share, None, None]:
         sizes: deque[int] = deque()
@@ -143,15 +162,16 @@ class JaxBackend:
                 yield span
 
         def sent(share: Share) -> Share:
-            batch = host_batch(share, self._rows(feed, sizes.popleft()))
+            rows = sizes.popleft()
+            batch = host_batch(share, self._rows(rows))
             if self._mesh.size > 1 or self._device.platform != "cpu":
                 batch = jax.tree.map(partial(jax.make_array_from_process_local_data, self._by_row), batch)
-            return share._replace(data=batch)
+            return share._replace(data=Padded(batch, rows, self._by_row))
 
         with ExitStack() as stack:
             shares: Iterator[Share] = map(sent, stack.enter_context(closing(feed.shares(noted()))))
-            if self._device.platform != "cpu" and not feed.uses_global_generators:
-                shares = stack.enter_context(closing(prefetched(shares, 2)))
+            if self._device.platform != "cpu":
+                shares = stack.enter_context(closing(feed.read_ahead(shares, 2)))
             yield from shares
 
     def step(self, step: Step, shares: Iterator[Share], spans: Sequence[Span]) -> None:
@@ -162,7 +182,13 @@ class JaxBackend:
             started = time.perf_counter()
             batch, controls = next(shares).data, _controls(step.number, number, step.lr_factor, scale)
             self._data_seconds += time.perf_counter() - started
-            self._pulse.mark(BACKWARD, excused=not self._warm or step.start == 0)
+            self._pulse.mark(
+                BACKWARD, excused=not self._warm or step.start == 0 or batch.rows not in self._compiled_sizes
+            )
+            self._compiled_sizes.add(batch.rows)
+            if self._sample is None:
+                with blaming_the_workload("The workload fails on the first rows of train."):
+                    self._rehearse_step(batch)
             if number + 1 < len(spans):
                 earlier, state = self._accumulate(*self._carried[:2], earlier, batch, controls)
                 self._carried = self._carried._replace(state=state)
@@ -193,8 +219,7 @@ class JaxBackend:
         return seconds
 
     def evaluating(self) -> AbstractContextManager[None]:
-        precision: AbstractContextManager[None] = jax.default_matmul_precision("float32")
-        return precision
+        return matmul_precision("fp32", self._job.spec.native)
 
     def measure(self, metrics: Callable[..., Any], share: Share) -> dict[str, Sum | Pooled]:
         compiled, functions = self._measuring(metrics)
@@ -210,16 +235,17 @@ class JaxBackend:
         """The compiled metrics, and in their order the function of each that is pooled, which tracing fills in."""
         functions: dict[str, Any] = {}
 
-        def measure(params: Any, state: Any, batch: Any) -> dict[str, Any]:
+        def measure(params: Any, state: Any, padded: Padded) -> dict[str, Any]:
             if isinstance(metrics, LossAsMetric):
-                values: Any = {"loss": losses_and_state(metrics.loss(params, state, batch, jax.random.key(0)))[0]}
-            else:
-                values = named_metrics(metrics(params, state, batch))
+                losses, _ = losses_and_state(metrics.loss(params, state, padded.real(), jax.random.key(0)))
+                functions["loss"] = None
+                return {"loss": loss_and_weight(losses, padded.rows)}
+            values = named_metrics(metrics(params, state, padded.real()))
             functions.update({name: getattr(value, "function", None) for name, value in values.items()})
             return {
-                name: jax.lax.with_sharding_constraint(value.columns, self._by_row)
+                name: jax.tree.map(padded.spread, value.columns)
                 if isinstance(value, Pooled)
-                else total_and_weight(value, batch.mask, f"The metric {name!r}")
+                else total_and_weight(value, padded.rows, f"The metric {name!r}")
                 for name, value in values.items()
             }
 
@@ -282,10 +308,11 @@ class JaxBackend:
         for _ in islice(steps, count):
             jax.block_until_ready(self._carried)
         whole, data = (time.perf_counter() - started) / count, self.own_seconds()
+        assert self._sample is not None
         costs = self._accumulate.lower(*self._carried[:2], None, self._sample, _controls(0, 0, 1, 1)).cost_analysis()
         return Profile(
             seconds_by_part={"data": data, "compiled step": whole - data},
-            flops_per_sample=(costs or {}).get("flops", 0) / len(self._sample.mask),
+            flops_per_sample=(costs or {}).get("flops", 0) / self._sample.rows,
             matmul_flops_per_second=self.sum_over_ranks([self._matmul_rate()])[0],
         )
 
@@ -294,7 +321,8 @@ class JaxBackend:
         matrix, seconds = jnp.ones((size, size), HALF_TYPES.get(precision, jnp.float32), device=self._device), []
         for _ in range(5):
             started = time.perf_counter()
-            jnp.matmul(matrix, matrix, precision="float32" if precision == "fp32" else None).block_until_ready()
+            with matmul_precision(precision, self._job.spec.native):
+                jnp.matmul(matrix, matrix).block_until_ready()
             seconds.append(time.perf_counter() - started)
         return 2 * size**3 / min(seconds)
 

@@ -7,9 +7,9 @@ import jax
 import optax
 
 from rampup.engine.job import Job
+from rampup.engine.torch.optimizers import asked_for
 from rampup.errors import InputError
 from rampup.recipe import Recipe
-from rampup.runs.spec import RunSpec
 from rampup.workload import Workload
 
 AtRate = Callable[[Any], optax.GradientTransformation]
@@ -26,7 +26,7 @@ def recipe_as_run(job: Job, params: Any) -> Recipe:
             raise InputError("optimizer=own needs Workload(optimizer=...). Give one, or name another such as adam.")
         return recipe
     if recipe.optimizer != "own" and (
-        _is_optimizer_asked_for(job.spec) or recipe.optimizer != workload.recipe.optimizer
+        "optimizer" in asked_for(job.spec) or recipe.optimizer != workload.recipe.optimizer
     ):
         return recipe
     recipe = recipe.replace(optimizer="own")
@@ -52,11 +52,6 @@ def build_optimizer(workload: Workload, recipe: Recipe, params: Any) -> AtRate:
         return lambda factor: _named(recipe, recipe.peak_lr * factor)
     own = _own(workload, recipe, params)
     return lambda factor: optax.chain(own, optax.scale(recipe.peak_lr / workload.recipe.lr * factor))
-
-
-def _is_optimizer_asked_for(spec: RunSpec) -> bool:
-    in_recipe = isinstance(spec.recipe, dict) and "optimizer" in spec.recipe and not getattr(spec, "as_declared", False)
-    return in_recipe or "optimizer" in spec.settings
 
 
 def _own(workload: Workload, recipe: Recipe, params: Any) -> optax.GradientTransformation:

@@ -1,6 +1,6 @@
 """The pure functions that are compiled. They see the global batch, and XLA adds the collectives."""
 
-import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from rampup.engine.jax.filler import Padded
+from rampup.engine.jax.mixed_precision import autocast
+from rampup.engine.jax.mixing import mixes_rows
 from rampup.engine.jax.optimizers import AtRate
 from rampup.errors import InputError
 from rampup.recipe import Recipe
 from rampup.workload import Workload
-
-HALF_TYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
 class Carried(NamedTuple):
@@ -38,18 +39,37 @@ class Controls(NamedTuple):
     factors: Any  # on the rate, and on the loss
 
 
-def total_and_weight(value: Any, mask: Any, what: str) -> tuple[Any, Any]:
-    """Over the real rows. Filler is left out by selection, since a product with 0 would keep its NaN."""
-    parts = value if isinstance(value, tuple | list) and len(value) == 2 else (value, mask)
+def total_and_weight(value: Any, rows: int, what: str) -> tuple[Any, Any]:
+    """The sums of one value for each row, or of (totals, weights)."""
+    parts = value if isinstance(value, tuple | list) and len(value) == 2 else (value, jnp.ones(rows, bool))
     for part in parts:
-        if (shape := getattr(part, "shape", None)) not in (mask.shape, (*mask.shape, 1)):
+        if (shape := getattr(part, "shape", None)) not in ((rows,), (rows, 1)):
             got = f"a {type(part).__name__}" if shape is None else f"shape {shape}"
             raise InputError(
-                f"{what} gave {got} for a batch of {len(mask)} rows. Return one value per row, or (totals, weights) "
-                "each with one. A mean over the batch would count its filler rows."
+                f"{what} gave {got} for a batch of {rows} rows. Return one value per row, or (totals, weights) each "
+                "with one, so that batches can be added up."
             )
-    total, weight = (jnp.where(mask, part.reshape(-1), 0).sum(dtype=jnp.result_type(float)) for part in parts)
+    total, weight = (part.sum(dtype=jnp.result_type(float)) for part in parts)
     return total, jax.lax.stop_gradient(weight)
+
+
+def loss_and_weight(losses: Any, rows: int) -> tuple[Any, Any]:
+    """As `total_and_weight`. A scalar is the batch's loss as it stands, and weighs as much as its rows."""
+    return total_and_weight(jnp.broadcast_to(losses, rows) if _is_scalar(losses) else losses, rows, "The loss")
+
+
+def _is_scalar(value: Any) -> bool:
+    return getattr(value, "shape", None) == ()
+
+
+def matmul_precision(precision: str, native: bool) -> AbstractContextManager[Any]:
+    """fp32 leaves JAX's default and the user's setting alone, unless a benchmark needs true float32."""
+    if precision == "fp32" and not native:
+        return nullcontext()
+    setting: AbstractContextManager[Any] = jax.default_matmul_precision(
+        "float32" if precision == "fp32" else "tensorfloat32"
+    )
+    return setting
 
 
 def losses_and_state(value: Any) -> tuple[Any, Any]:
@@ -64,16 +84,36 @@ class Stepper:
     recipe: Recipe
     optimizer: AtRate
     seed: int
+    native: bool
+
+    def require_splittable(self, params: Any, state: Any, batch: Any) -> None:
+        """Refuses a loss whose micro-batches would not add up to the whole batch."""
+
+        def loss(batch: Any) -> tuple[Any, Any]:
+            return losses_and_state(self.workload.loss(params, state, batch, jax.random.key(0)))
+
+        if _is_scalar(jax.eval_shape(loss, batch)[0]):
+            raise InputError(
+                "The loss is one number for the batch, so it is not known how micro-batches add up. Return one value "
+                "per row, or (totals, weights) each with one, or leave micro_batch_size out."
+            )
+        if self.recipe.batch_norm != "local" and mixes_rows(loss, batch):
+            raise InputError(
+                "The loss or its state mixes the rows of a batch, as batch norm does, so micro-batches would train "
+                "another model. Leave micro_batch_size out, or set batch_norm=local to use each one's own statistics."
+            )
 
     def accumulate(
-        self, params: Any, state: Any, earlier: Partial | None, batch: Any, controls: Controls
+        self, params: Any, state: Any, earlier: Partial | None, padded: Padded, controls: Controls
     ) -> tuple[Partial, Any]:
-        return self._gradient(params, state, earlier, batch, controls)[:2]
+        return self._gradient(params, state, earlier, padded, controls)[:2]
 
-    def finish(self, carried: Carried, earlier: Partial | None, batch: Any, controls: Controls) -> tuple[Carried, Any]:
+    def finish(
+        self, carried: Carried, earlier: Partial | None, padded: Padded, controls: Controls
+    ) -> tuple[Carried, Any]:
         """The last micro-batch and the update. Also returns the gradient's norm, if anything needs it."""
         (gradients, total, weight), state, weighted = self._gradient(
-            carried.params, carried.state, earlier, batch, controls
+            carried.params, carried.state, earlier, padded, controls
         )
         correction = 1 / (controls.factors[1] * jnp.where(weight > 0, weight, 1))
         gradients = jax.tree.map(lambda each: each * correction.astype(each.dtype), gradients)
@@ -89,35 +129,28 @@ class Stepper:
         return Carried(*after, carried.tally + tally), norm
 
     def _gradient(
-        self, params: Any, state: Any, earlier: Partial | None, batch: Any, controls: Controls
+        self, params: Any, state: Any, earlier: Partial | None, padded: Padded, controls: Controls
     ) -> tuple[Partial, Any, bool]:
         key = jax.random.fold_in(
             jax.random.fold_in(jax.random.key(self.seed), controls.counters[0]), controls.counters[1]
         )
-        inputs, weighted = self._narrowed(batch, least_values=2), False  # One value a row is a target or a weight.
+        batch, weighted = padded.real(), False
 
         def scaled(params: Any) -> tuple[Any, tuple[Any, Any, Any]]:
             nonlocal weighted
-            losses, after = losses_and_state(self.workload.loss(self._narrowed(params), state, inputs, key))
+            losses, after = losses_and_state(self.workload.loss(params, state, batch, key))
             weighted = isinstance(losses, tuple | list)
-            total, weight = total_and_weight(losses, batch.mask, "The loss")
+            total, weight = loss_and_weight(losses, padded.rows)
             return total * controls.factors[1], (total, weight, after)
 
-        with jax.default_matmul_precision("float32" if self.recipe.precision == "fp32" else "tensorfloat32"):
-            gradients, (total, weight, after) = jax.grad(scaled, has_aux=True)(params)
+        with matmul_precision(self.recipe.precision, self.native):
+            gradients, (total, weight, after) = jax.grad(autocast(scaled, self.recipe.precision), has_aux=True)(params)
         got, returned = (str(jax.tree.structure(each)) for each in (state, after))
         if got != returned:
             raise InputError(f"The loss got the state {got} and returned {returned}. Keep its structure.")
         found = Partial(gradients, total, weight)
         after = jax.tree.map(_in_type_of, state, after)
         return found if earlier is None else jax.tree.map(jnp.add, earlier, found), after, weighted
-
-    def _narrowed(self, tree: Any, least_values: int = 0) -> Any:
-        def narrowed(leaf: Any) -> Any:
-            wanted = jnp.issubdtype(leaf.dtype, jnp.floating) and math.prod(leaf.shape[1:]) >= least_values
-            return leaf.astype(half) if wanted else leaf
-
-        return jax.tree.map(narrowed, tree) if (half := HALF_TYPES.get(self.recipe.precision)) else tree
 
 
 def _in_type_of(old: Any, new: Any) -> Any:

@@ -46,5 +46,5 @@ def logits(params: Layers, images: Any) -> Any:
 
 
 def loss(params: Layers, state: None, batch: Any, key: Any) -> tuple[Any, None]:
-    scores = logits(params, batch["image"]).astype(jnp.float32)
+    scores = logits(params, batch["image"])
     return optax.softmax_cross_entropy_with_integer_labels(scores, batch["label"]), state
