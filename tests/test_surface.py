@@ -1,4 +1,4 @@
-"""What programs and scripts may rely on. To add new names to `surface.txt`, run this file."""
+"""What programs may rely on: the names that the user docs show. To bring `surface.txt` up to date, run this file."""
 
 import inspect
 import os
@@ -23,6 +23,7 @@ from rampup.launch.sites import Site, built_in_sites
 from rampup.runs.results import Evaluation, Result
 from rampup.tuning.outcome import Outcome
 
+ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("surface.txt")
 HANDED_OUT = {
     Batch: "mask index to",
@@ -80,10 +81,43 @@ def surface():
     yield from (f"site key {key}" for key in Site.model_fields)
 
 
-def test_the_public_names_and_flags_are_the_pinned_ones():
-    pinned, now = set(PINNED.read_text().splitlines()), set(surface())
-    assert not pinned - now, "These are promised to users. Put them back."
-    assert not now - pinned, f"If these are meant to be public, run {__file__}."
+def name_in(line):
+    """The parameter, flag, key or member that a line of the surface is about."""
+    parameter = re.search(r"\((\w+)", line)
+    return parameter[1] if parameter else re.split(r"[ .]", line)[-1]
+
+
+def names_shown(text):
+    """The words that Markdown has as code."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    return set(re.findall(r"[\w-]+", code))
+
+
+def documented():
+    manual = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    examples = "\n".join(f"```{path.read_text()}```" for path in ROOT.glob("examples/*.*") if path.suffix != ".ipynb")
+    shown = names_shown(manual) | names_shown(examples)
+    return {line for line in surface() if name_in(line) in shown}
+
+
+def broken_unannounced(pinned, now, changelog):
+    announced = names_shown(changelog.split("\n## ")[1])
+    return {line for line in pinned - now if name_in(line) not in announced}
+
+
+def test_what_the_docs_have_shown_still_exists_or_has_an_upgrade_step():
+    pinned = set(PINNED.read_text().splitlines())
+    assert not broken_unannounced(pinned, set(surface()), (ROOT / "CHANGELOG.md").read_text())
+
+
+def test_what_the_docs_show_is_pinned():
+    assert not documented() - set(PINNED.read_text().splitlines()), f"Run {__file__}."
+
+
+def test_only_the_newest_upgrade_steps_excuse_a_break():
+    pinned = {"rampup train --lr", "rampup.Recipe(warmup=0)", "rampup.Loader.set_epoch"}
+    changelog = "# Changelog\n## Next\nWrite `--rate` for `--lr`, and warmup.\n## Last\n`set_epoch` is new."
+    assert broken_unannounced(pinned, set(), changelog) == {"rampup.Recipe(warmup=0)", "rampup.Loader.set_epoch"}
 
 
 def test_no_option_of_a_workload_is_hidden_by_a_recipe_key():
@@ -118,5 +152,7 @@ def test_bash_completes_commands_and_flags():
 
 
 if __name__ == "__main__":
-    earlier = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("".join(f"{line}\n" for line in sorted({*earlier, *surface()})))
+    earlier, now = set(PINNED.read_text().splitlines()), set(surface())
+    if broken := broken_unannounced(earlier, now, (ROOT / "CHANGELOG.md").read_text()):
+        sys.exit(f"Put these back, or give their upgrade steps in CHANGELOG.md: {sorted(broken)}")
+    PINNED.write_text("".join(f"{line}\n" for line in sorted((earlier & now) | documented())))

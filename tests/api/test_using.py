@@ -113,11 +113,11 @@ def test_a_side_feature_that_training_left_out_is_passed_over_in_a_new_log(train
 def test_each_exported_form_answers_as_the_model_does_at_any_batch_size(train, quick_command, tmp_path):
     import onnxruntime
 
-    run = train("mlp", double=False, batch_norm=True, dropout=0.5)
+    run = train("mlp", double=False, normed=True, dropout=0.5)
     done = quick_command("export", run.path, "--out", "served")
     assert "input   x       float32  batch x 6" in done.stdout, done.stderr
     for rows in (1, 300):
-        expected = outputs(run, x := toys.classes(rows, 3, np.float32)["x"], batch_norm=True)
+        expected = outputs(run, x := toys.classes(rows, 3, np.float32)["x"], normed=True)
         for path in ("model.onnx", "triton/toys/1/model.onnx"):
             (found,) = onnxruntime.InferenceSession(tmp_path / "served" / path).run(None, {"x": x})
             assert np.allclose(found, expected, atol=1e-5)

@@ -71,7 +71,7 @@ def test_an_out_that_holds_anything_else_is_left_untouched(quick_command, toys_f
     before = contents()
     for words, message in [
         (["train", workload, "--out", "run"], "already holds a run"),
-        (["train", workload, "--out", "run", "--resume", "--lr", "1"], "began with no lr"),
+        (["train", workload, "--out", "run", "--resume", "--lr", "1"], "it had lr=0.01"),
         (["scale", workload, "--out", "run", "--resume"], "a run of `rampup train`"),
         (["train", workload, "--out", "."], "not empty"),
         (["train", workload, "--out", "run/result.json"], "Cannot use"),
@@ -86,7 +86,7 @@ def test_an_out_that_holds_anything_else_is_left_untouched(quick_command, toys_f
 def test_check_ignores_dropout_and_catches_rows_that_depend_on_their_batch(
     quick_command, toys_file, form, status, code
 ):
-    options = [f"form={form}", "dropout=0.5", "batch_norm=true", "double=false", "valid_rows=50"]
+    options = [f"form={form}", "dropout=0.5", "normed=true", "double=false", "valid_rows=50"]
     done = quick_command("check", f"{toys_file}:mlp", "--devices", 3, "--json", *(f"--set={each}" for each in options))
     assert (json.loads(done.stdout)["status"], done.returncode) == (status, code)
 

@@ -26,10 +26,19 @@ def test_a_run_is_reported_and_predicts(stored, quick_command):
     assert len(pq.read_table(rampup.predict(stored / "run", top_k=3)["out"])) == TINY["users"]
 
 
-def test_a_checkpoint_resumes_to_the_weights_of_the_unbroken_run(stored):
-    assert rampup.train("ncf", **TINY, out=stored / "checkpoint", resume=True)["resumed_from_step"] == 25
+def test_a_checkpoint_resumes_by_command_to_the_weights_of_the_unbroken_run(stored, quick_command):
+    words = ["train", "ncf", *(f"--set={key}={value}" for key, value in TINY.items()), "--out=checkpoint", "--resume"]
+    assert quick_command(*words, "--lr", 0.5).returncode == 2
+    assert json.loads(quick_command(*words, "--json").stdout)["resumed_from_step"] == 25
     resumed, unbroken = (load_file(stored / name / "model.safetensors") for name in ("checkpoint", "run"))
     assert_close(resumed, unbroken, rtol=0, atol=1e-4)
+
+
+def test_a_run_that_was_killed_resumes_too_but_not_at_another_batch_size(stored):
+    (stored / "checkpoint/result.json").unlink()
+    with pytest.raises(rampup.InputError, match="batch_size=64"):
+        rampup.train("ncf", **TINY | {"batch_size": 32}, out=stored / "checkpoint", resume=True)
+    assert rampup.train("ncf", **TINY, out=stored / "checkpoint", resume=True)["resumed_from_step"] == 25
 
 
 @pytest.mark.filterwarnings("ignore:Row groups")
