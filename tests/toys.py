@@ -38,6 +38,7 @@ LOSSES = {
     "scalar": lambda model, batch: cross_entropy(model, batch).mean(),
     "tokens": lambda model, batch: (cross_entropy(model, batch) * batch["y"], batch["y"]),
     "token_mean": lambda model, batch: (cross_entropy(model, batch) * (1 + batch["y"])).sum() / (1 + batch["y"]).sum(),
+    "sum": lambda model, batch: cross_entropy(model, batch).sum(),
     "no_tokens": lambda model, batch: (cross_entropy(model, batch) * 0, batch["y"] * 0),
     "matrix": lambda model, batch: model(batch["x"]),
     "detached": lambda model, batch: cross_entropy(model, batch).detach(),
@@ -364,11 +365,70 @@ def in_keras(case: str):
             valid={"x": np.ones((7, 6), np.float32), "y": np.zeros((7, 1), np.float32)},
             recipe=rampup.Recipe(optimizer="sgd", lr=0.5, batch_size=8),
         )
+    rate = 0.3 if case == "noisy" else 0
     return rampup.from_keras(
         lambda: Sequential(
-            [Input((6,)), layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.3), layers.Dense(3, "softmax")]
+            [
+                Input((6,)),
+                layers.Dense(8),
+                layers.BatchNormalization(),
+                layers.Dropout(rate),
+                layers.Dense(3, "softmax"),
+            ]
         ),
         loss="sparse_categorical_crossentropy",
         train=classes(240, 0, np.float32),
         recipe=rampup.Recipe(optimizer="sgd", lr=0.1, batch_size=48, epochs=2),
     )
+
+
+def autoencoder(form: str = "rows"):
+    """A VAE with every usual kind of draw, and with batch norm after a bias."""
+
+    def model():
+        return nn.ModuleList([nn.Sequential(nn.Linear(6, 128), nn.BatchNorm1d(128)), nn.Linear(64, 6)])
+
+    def loss(model, batch):
+        x = batch["x"] - (batch["x"].mean(0) if form == "centred" else 0)
+        mean, log_variance = F.dropout(model[0](x), 0.2, model.training).chunk(2, dim=1)
+        code = mean + torch.randn_like(mean) * (log_variance / 2).exp()
+        code = torch.distributions.Normal(code, 0.1).rsample() * (torch.rand(code.shape) > 0.1)
+        divergence = (mean.square() + log_variance.exp() - 1 - log_variance).mean(1) / 2
+        losses = (model[1](code) - x).square().sum(1) + divergence
+        return {"sum": losses.sum, "mean": losses.mean}.get(form, lambda: losses)()
+
+    splits = {"train": classes(640, 0, np.float32), "valid": classes(50, 1, np.float32)}
+    return rampup.Workload(model=model, loss=loss, recipe=rampup.Recipe(lr=0.003, batch_size=64), **splits)
+
+
+def branching(always_computed: bool = False):
+    """Only the rank that holds row 0 has a use for the batch norm."""
+
+    def loss(model, batch):
+        hidden, first = model[0](batch["x"]), batch.index[:, None] == 0
+        normed = model[1](hidden) if always_computed or first.any() else None
+        return model[4](torch.where(first, normed, hidden) if first.any() else hidden).square().mean(1)
+
+    return rampup.Workload(**vars(mlp(normed=True)) | {"loss": loss})
+
+
+class Shifted(nn.Module):
+    """Has a cache that grows with the rank's rows, a weight that thaws, and initial weights that no seed decides."""
+
+    def __init__(self, unseeded):
+        super().__init__()
+        self.inner = network().double()
+        self.register_buffer("cache", torch.zeros(0), persistent=False)
+        self.register_buffer("calls", torch.tensor(0))
+        if unseeded and World.detect().rank:
+            nn.init.normal_(self.inner[0].weight)
+
+    def forward(self, x):
+        self.cache = torch.zeros(max(len(self.cache), int(x[0, 0].abs() * 100)))
+        self.calls += 1
+        self.inner[0].requires_grad_(self.calls.item() > 3)
+        return self.inner(x)
+
+
+def shifted(unseeded: bool = False):
+    return rampup.Workload(**vars(mlp()) | {"model": lambda: Shifted(unseeded)})

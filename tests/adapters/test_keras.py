@@ -19,6 +19,16 @@ def test_check_sees_through_dropout_and_batch_norm(quick_command, toys_file):
     assert json.loads(done.stdout)["status"] == "passed", done.stderr
 
 
+def test_batch_norm_sees_the_rows_of_all_ranks(train):
+    many, one = (train("in_keras", case="normed", devices=devices) for devices in (2, 1))
+    assert_close(many.weights, one.weights, rtol=0, atol=1e-5)
+
+
+def test_batch_norm_refuses_micro_batches(train):
+    with pytest.raises(rampup.InputError, match="batch_norm=local"):
+        train("in_keras", case="normed", micro_batch_size=8)
+
+
 def test_a_resume_continues_dropout_and_batch_statistics(train, tmp_path):
     train("in_keras", case="noisy", out=tmp_path / "run", max_steps=3)
     resumed, unbroken = train("in_keras", case="noisy", out=tmp_path / "run"), train("in_keras", case="noisy")
@@ -49,4 +59,4 @@ def test_masked_values_count_as_they_do_in_keras(monkeypatch):
 def test_an_error_as_the_first_metric_is_minimised(monkeypatch, metrics, direction):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     workload = rampup.from_keras(list, loss="mse", metrics=metrics, train=range(1), recipe=rampup.Recipe())
-    assert workload.direction == direction
+    assert workload.direction_of(metrics[0]) == direction

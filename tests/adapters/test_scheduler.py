@@ -6,7 +6,7 @@ import toys
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
 import rampup
-from rampup.engine.torch.optimizers import build_optimizer, disagreements
+from rampup.engine.torch.optimizers import build_optimizer
 from rampup.recipe.schedule import plan_steps
 
 
@@ -40,9 +40,3 @@ def test_a_scheduler_that_would_never_be_stepped_is_refused():
     workload = dataclasses.replace(toys.mlp(), optimizer=optimizer)
     with pytest.raises(rampup.InputError, match="from_scheduler"):
         build_optimizer(workload, workload.recipe, workload.model())
-
-
-def test_a_recipe_that_misstates_the_workloads_optimizer_is_pointed_out():
-    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.05, momentum=0.9)
-    assert disagreements(rampup.Recipe(), optimizer) == {"optimizer": "sgd", "lr": 0.05, "momentum": 0.9}
-    assert disagreements(rampup.Recipe(optimizer="sgd", lr=0.05, momentum=0.9), optimizer) == {}

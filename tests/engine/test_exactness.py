@@ -37,7 +37,7 @@ def test_fifty_steps_agree_at_any_world_size(train, devices):
     assert_same_weights(many, train("mlp"))
 
 
-@pytest.mark.parametrize("form", ["rows", "scalar", "tokens"])
+@pytest.mark.parametrize("form", ["rows", "scalar", "tokens", "token_mean"])
 @pytest.mark.parametrize("split", [{"devices": 4}, {"micro_batch_size": 5}, {"devices": 3, "micro_batch_size": 3}])
 def test_a_last_batch_smaller_than_the_world_has_the_gradient_of_one_process(train, form, split):
     settings = {"rows": 26, "batch_size": 24, "epochs": 3, "optimizer": "sgd", "lr": 0.5, "clip_norm": 1, "form": form}

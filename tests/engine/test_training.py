@@ -118,8 +118,10 @@ def test_compiling_gives_the_eager_weights(train):
     [
         ({"form": "matrix"}, r"shape \(11, 3\) for a batch of 11 rows"),
         ({"form": "detached"}, "no gradient"),
-        ({"form": "token_mean", "devices": 2}, "not a mean over rows"),
-        ({"form": "token_mean", "micro_batch_size": 8}, "not a mean over rows"),
+        ({"form": "sum", "devices": 2}, "adds up the rows"),
+        ({"form": "sum", "micro_batch_size": 8}, "adds up the rows"),
+        ({"normed": True, "micro_batch_size": 8}, "batch_norm=local"),
+        ({"optimizer": "own"}, "needs a workload with optimizer="),
         ({"precision": "tf32"}, "does not support precision tf32"),
         ({"cuda_graphs": True}, "needs a CUDA GPU"),
         ({"target": 0.5}, "no valid= rows"),
@@ -131,18 +133,8 @@ def test_a_mistake_is_found_before_the_first_step(train, tmp_path, settings, mes
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_scalar_over_tokens_is_fine_while_nothing_splits_it(train):
-    assert train("mlp", form="token_mean")["status"] == "completed"
-
-
 def in_process(tmp_path, workload, **changes):
     return rampup.train(workload, out=tmp_path / "run", quiet=True, **changes)
-
-
-def test_a_scalar_metric_that_is_no_mean_points_to_pooled(tmp_path):
-    workload = dataclasses.replace(toys.mlp(valid_rows=40), metrics=lambda model, batch: {"top": batch["x"].max()})
-    with pytest.raises(InputError, match=r"rampup\.Pooled"):
-        in_process(tmp_path, workload)
 
 
 def test_scaling_multiplies_each_of_the_users_groups_and_keeps_the_users_schedule(tmp_path):
@@ -160,19 +152,8 @@ def test_scaling_multiplies_each_of_the_users_groups_and_keeps_the_users_schedul
     assert [group["lr"] for group in built[0].param_groups] == pytest.approx([0.0008, 0.004])
 
 
-def test_fp32_turns_tf32_off_and_the_callers_settings_come_back(tmp_path, request):
-    def switches():
-        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, torch.get_num_threads()
-
-    def loss(model, batch):
-        seen.append(switches())
-        return toys.cross_entropy(model, batch)
-
-    torch.backends.cuda.matmul.allow_tf32 = True
-    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
-    seen, before = [], switches()
-    result = in_process(tmp_path, dataclasses.replace(toys.mlp(), loss=loss), threads=1)
-    assert (set(seen), switches()) == ({(False, False, 1)}, before)
+def test_the_result_in_python_is_the_one_on_disk(tmp_path):
+    result = in_process(tmp_path, toys.mlp())
     assert result == json.loads((tmp_path / "run/result.json").read_text()) | {"out": str(tmp_path / "run")}
 
 
@@ -193,15 +174,6 @@ def test_test_rows_are_tried_before_training_and_weights_are_saved_before_they_a
     assert (tmp_path / "run/model.safetensors").exists()
 
 
-def test_a_scalar_with_noise_of_its_own_is_not_refused(tmp_path):
-    def loss(model, batch):
-        return torch.nn.functional.dropout(toys.cross_entropy(model, batch)).mean()
-
-    assert (
-        in_process(tmp_path, dataclasses.replace(toys.mlp(), loss=loss), micro_batch_size=16)["status"] == "completed"
-    )
-
-
 def test_a_model_that_an_earlier_run_has_used_is_refused(tmp_path):
     shared = toys.network().double()
     workload = dataclasses.replace(toys.mlp(), model=lambda: shared)
@@ -209,14 +181,6 @@ def test_a_model_that_an_earlier_run_has_used_is_refused(tmp_path):
     with pytest.raises(InputError, match="an earlier run has used"):
         in_process(tmp_path / "second", workload)
     in_process(tmp_path / "third", dataclasses.replace(workload, model=lambda: copy.deepcopy(shared)))
-
-
-def test_a_forgotten_direction_is_pointed_out(tmp_path):
-    def metrics(model, batch):
-        return {"error": toys.cross_entropy(model, batch)}
-
-    result = in_process(tmp_path, dataclasses.replace(toys.mlp(valid_rows=100), metrics=metrics))
-    assert "higher_is_better=False" in result["warnings"][0]
 
 
 def test_a_resume_to_fewer_steps_than_were_taken_is_refused(train, tmp_path):
@@ -239,14 +203,6 @@ def test_a_pooled_metric_takes_columns_that_each_batch_pads_to_its_own_width(tmp
 
     workload = dataclasses.replace(numbers(), valid=range(10), metrics=metrics)
     assert rampup.train(workload, out=tmp_path)["metrics"]["valid"]["total"] == 45
-
-
-def test_a_part_left_in_eval_mode_is_pointed_out(tmp_path):
-    def model():
-        return torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout()).eval())
-
-    rampup.train(dataclasses.replace(numbers(), model=model), out=tmp_path)
-    assert "0 is trained in eval mode" in (tmp_path / "metrics.jsonl").read_text()
 
 
 def test_a_growing_batch_is_refused_under_the_workloads_own_schedule(tmp_path):

@@ -10,7 +10,7 @@ from rampup import InputError, Recipe
 from rampup.data.feed import Feed
 from rampup.data.order import Span
 from rampup.data.sources import open_source
-from rampup.engine.torch import hardware, objective
+from rampup.engine.torch import flags, hardware, objective
 from rampup.engine.torch.staging import stage
 from rampup.runs.results import Machine
 from rampup.world import World
@@ -55,12 +55,45 @@ def test_a_task_that_sees_one_gpu_takes_it_whatever_its_local_id(pretend):
     assert hardware.pick_device(World(7, 8, 3, launcher="srun")) == torch.device("cuda", 3)
 
 
-@pytest.mark.parametrize(("precision", "allowed"), [("fp32", False), ("tf32", True), ("bf16", True)])
-def test_tf32_is_on_only_when_asked_for(pretend, precision, allowed):
+def tf32_switches():
+    return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("precision", "native", "expected"),
+    [
+        ("fp32", False, (False, True)),  # torch's defaults
+        ("fp32", True, (False, False)),
+        ("tf32", False, (True, True)),
+        ("bf16", False, (True, True)),
+    ],
+)
+def test_tf32_is_switched_only_when_asked_for(pretend, precision, native, expected):
     pretend(1, (8, 0))
-    with hardware.settings_restored(torch.device("cpu")):
-        hardware.apply_settings(Recipe(precision=precision), World(), GPU)
-        assert torch.backends.cuda.matmul.allow_tf32 is torch.backends.cudnn.allow_tf32 is allowed
+    with hardware.settings_restored(hardware.CPU):
+        hardware.apply_settings(Recipe(precision=precision), World(), GPU, native)
+        assert tf32_switches() == expected
+
+
+def test_evaluation_and_the_next_recipe_get_the_users_switches_back(pretend):
+    pretend(1, (8, 0))
+    with hardware.settings_restored(hardware.CPU):
+        hardware.apply_settings(Recipe(precision="bf16"), World(), GPU)
+        with flags.TF32.released():
+            assert tf32_switches() == (False, True)
+        assert tf32_switches() == (True, True)
+        hardware.apply_settings(Recipe(), World(), GPU)
+        assert tf32_switches() == (False, True)
+
+
+def test_switches_that_were_set_in_torchs_newer_form_come_back_too(pretend):
+    pretend(1, (8, 0))
+    with hardware.settings_restored(hardware.CPU):
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
+        hardware.apply_settings(Recipe(precision="tf32"), World(), GPU)
+        hardware.apply_settings(Recipe(), World(), GPU)
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert tf32_switches() == (False, True)
 
 
 @pytest.mark.parametrize(

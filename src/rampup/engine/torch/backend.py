@@ -86,7 +86,7 @@ class TorchBackend:
         dense = [parameter for parameter in self._parameters if id(parameter) not in tables]
         self._reducer = Reducer(dense, self.device) if job.world.size > 1 and not job.sharded else None
         self._replicas = Replicas(self._objective, count, self.device) if (count := job.recipe.replicas) > 1 else None
-        self._warm = False  # Whether a step has been taken. The first may compile, tune or connect for long.
+        self._steps_taken = 0  # by this back end
         self._used: list[weakref.ref[nn.Parameter]] = []  # by the first step
         self._own = _OwnTime()
         self._loss_scale = LossScale() if job.recipe.precision == "fp16" else None
@@ -102,6 +102,15 @@ class TorchBackend:
             raise InputError("strategy=fsdp cannot shard row-sparse tables. Turn sparse off, or use strategy=ddp.")
         else:
             sharding.shard(self._objective, self.device)
+
+    @property
+    def _compiles(self) -> bool:
+        return self.recipe.compile or self.recipe.cuda_graphs
+
+    @property
+    def _warm(self) -> bool:
+        """The first step may tune or connect for long. A loss that is watched in it is compiled in the second."""
+        return self._steps_taken >= (2 if self._compiles else 1)
 
     @property
     def overflowing(self) -> bool:
@@ -140,18 +149,13 @@ class TorchBackend:
             "faster look-ups, dropout and allocator": recipe.fused and on_cpu,
             f"{len(self._tables)} row-sparse table(s)": bool(self._tables),
             "weights sharded by FSDP": self._job.sharded,
-            "torch.compile": recipe.compile and not self._objective.watches_loss,
-            "CUDA graphs": recipe.cuda_graphs and not self._objective.watches_loss,
+            "torch.compile": recipe.compile,
+            "CUDA graphs": recipe.cuda_graphs,
             "pinned, overlapped copies": not on_cpu,
             f"{recipe.workers} decode worker(s)": recipe.workers > 0,
         }
         notes = [f"Running on {', '.join(text for text, picked in picks.items() if picked)}."]
         notes += self._optimizer_notes
-        if (recipe.compile or recipe.cuda_graphs) and self._objective.watches_loss:
-            notes.append(
-                "The loss runs without compilation, since it is one scalar that is split. Return one value per row to "
-                "have it compiled."
-            )
         if on_cpu and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
             notes.append("Warning: this job has GPUs, but torch sees none. Is it a build for CPUs only?")
         return notes
@@ -181,9 +185,9 @@ class TorchBackend:
         sparse.average_over_ranks(self._tables, self._ranks)
         self.part_done("communication")
         self._pulse.mark("in the optimizer", excused=not self._warm)
-        if not self._warm:
+        if not self._steps_taken:
             self._check_first_step()
-        self._warm = True
+        self._steps_taken += 1
         if weight and self._update(step, correction=step.rows / weight / scale):
             self._undrained += parts
         else:
@@ -205,9 +209,10 @@ class TorchBackend:
         with self._noise_control(), self._norms.training(rows, real, in_parts=not (first and last)):
             total, weight = self._objective(lambda: self._forward(taken))
             self._norms.end_forward()
+            total = self._norms.tied_to(total)
             if real == 0:
                 total, weight = total * 0, None if weight is None else weight * 0
-            if not self._warm:
+            if not self._steps_taken:
                 self._used += strays.parameters_behind(total)
             self.part_done("forward")
             self._pulse.mark(BACKWARD, excused=not self._warm)
@@ -229,6 +234,12 @@ class TorchBackend:
         if self._job.workload.optimizer is None and not self._job.sharded:  # FSDP computes with copies of the weights.
             strays.require_inside(self._used, self._objective)
         self._state.require_storable()
+        if self._compiles and self._objective.watches_loss:
+            self._job.record(
+                "note",
+                text="The loss runs without compilation, since it is one scalar that is split. Return one value per "
+                "row to have it compiled.",
+            )
 
     def _forward(self, shares: list[Share]) -> tuple[Tensor, Tensor | None]:
         """The first of several ranks' steps after a meeting is timed, since the device is idle when it begins."""

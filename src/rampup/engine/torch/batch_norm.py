@@ -18,6 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from rampup.engine.job import Job
 from rampup.engine.torch.attributes import replaced
+from rampup.engine.torch.graph import nodes_of
 from rampup.errors import InputError
 
 _NATIVE, _FUNCTIONAL = torch.batch_norm, F.batch_norm
@@ -60,6 +61,7 @@ class BatchNorms:
         self._norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
         self._keras_norms = _keras_norms(model)
         self._in_parts, self._counts = False, True  # of the current call
+        self._exchanged: list[Tensor] = []  # its statistics, as far as they have gradients
         if job.recipe.batch_norm == "synced" and (job.world.size > 1 or self._splits_steps):
             for name, module in model.named_modules():
                 if (
@@ -93,9 +95,26 @@ class BatchNorms:
         if self._over_ranks and any(norm.training or norm.running_mean is None for norm in self._norms):
             self._counts_by_rank(place=-1, channels=0, count=0)
 
-    def _standing_in(self, real: int, in_parts: bool) -> AbstractContextManager[None]:
+    def tied_to(self, total: Tensor) -> Tensor:
+        """`total`, with a backward pass that reaches each batch norm that another rank's does, to meet it there."""
+        if not self._exchanged:
+            return total
+        nodes = set(nodes_of(total))
+        here = [each.grad_fn in nodes for each in self._exchanged]
+        dist.all_reduce(anywhere := torch.tensor(here, dtype=torch.int64, device=self._device), group=self._group)
+        for statistics, is_here, is_anywhere in zip(self._exchanged, here, anywhere.tolist(), strict=True):
+            if is_anywhere and not is_here:
+                total = total + 0 * statistics.sum()
+        return total
+
+    @contextmanager
+    def _standing_in(self, real: int, in_parts: bool) -> Iterator[None]:
         self._in_parts, self._counts = in_parts, real > 0
-        return replaced(self._stand_ins)
+        try:
+            with replaced(self._stand_ins):
+                yield
+        finally:
+            self._exchanged.clear()
 
     @cached_property
     def _stand_ins(self) -> list[tuple[object, str, object]]:
@@ -138,14 +157,16 @@ class BatchNorms:
             return native(False)
         if len(counts) == 1 or count == 0:
             return native(True)
-        values = input.to(torch.promote_types(input.dtype, torch.float32))
-        mean, variance = self._moments(values, [0, *range(2, values.ndim)], counts)
+        axes, by_channel = [0, *range(2, input.ndim)], (-1, *[1] * (input.ndim - 2))
+        # Centred values lose no digits to a large mean, and are all that the backward pass keeps.
+        origin = input.detach().mean(axes, dtype=torch.promote_types(input.dtype, torch.float32)).nan_to_num()
+        values = input - origin.view(by_channel)
+        mean, variance = self._moments(values, axes, counts, origin)
         if running_mean is not None and running_var is not None:
             running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
             running_var.data.lerp_((variance.detach() * count / (count - 1)).to(running_var.dtype), momentum)
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        shift = (0 if bias is None else bias) - mean * scale
-        by_channel = (-1, *[1] * (values.ndim - 2))
+        shift = (0 if bias is None else bias) - (mean - origin) * scale
         return (values * scale.view(by_channel) + shift.view(by_channel)).to(input.dtype)
 
     def _keras_moments(self, layer: Any, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -153,13 +174,18 @@ class BatchNorms:
         values = values.flatten(0, -2) if mask is None else values[mask.bool().expand(values.shape[:-1])]
         return self._moments(values, [0], self._counts_by_rank(0, values.shape[1], len(values)))
 
-    def _moments(self, values: Tensor, axes: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
-        """The mean and the biased variance over all ranks, joined as in Chan, Golub and LeVeque 1979."""
-        own = torch.stack(torch.var_mean(values, axes, correction=0) if values.numel() else [values.sum(axes)] * 2)
+    def _moments(
+        self, values: Tensor, axes: list[int], counts: list[int], origin: Tensor | int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """The mean and the biased variance of `values + origin` over all ranks, as in Chan, Golub and LeVeque 1979."""
+        variance, mean = torch.var_mean(values, axes, correction=0) if values.numel() else [values.sum(axes)] * 2
+        own = torch.stack([variance, mean + origin])
         everyones = own[None]
         if len(counts) > 1:
             slots = [own if rank == self._job.world.rank else torch.zeros_like(own) for rank in range(len(counts))]
             everyones = _SumOverRanks.apply(torch.stack(slots), self._group)
+            if everyones.requires_grad:
+                self._exchanged.append(everyones)
         if not self._counts:  # Filler takes part in the backward pass's collective, and sends zeros.
             everyones = everyones.detach() + 0 * everyones
         variances, means = everyones.unbind(1)

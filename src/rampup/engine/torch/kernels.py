@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from rampup.engine.torch.torch_losses import all_keywords
+
 # Below these sizes, PyTorch's own kernels are as fast.
 _FEW_IDS = 1024
 _FEW_ELEMENTS = 4096
@@ -28,9 +30,10 @@ class CpuKernels(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = all_keywords(func, kwargs)
         if (func is F.embedding or func is F.dropout) and not _will_be_recomputed():
             func = self._embedding if func is F.embedding else _dropout
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
     def _embedding(self, ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
         plain = options["max_norm"] is None and not options["sparse"] and not options["scale_grad_by_freq"]

@@ -164,7 +164,7 @@ def _decode(node: Any, tensors: dict[str, Tensor]) -> Any:
         case {"compressed": coo, "layout": layout}:
             return _decode(coo, tensors).to_sparse(layout=_COMPRESSED[layout])
         case {"pairs": pairs}:
-            return torch.view_as_complex(_decode(pairs, tensors))
+            return torch.view_as_complex(_decode(pairs, tensors).clone())  # The file aligns it as real numbers only.
         case {"array": content, "dtype": dtype, "shape": shape, "scalar": scalar}:
             array = np.ndarray(shape, dtype, bytearray(_decode(content, tensors).numpy()))
             return array[()] if scalar else array
