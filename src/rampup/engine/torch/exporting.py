@@ -15,10 +15,12 @@ from rampup.engine.backend import Backend
 from rampup.engine.comparing import difference, explained, ports, sample_spans
 from rampup.engine.job import Job
 from rampup.engine.torch.backend import TorchBackend
-from rampup.engine.torch.calls import Call, first_call, named_leaves, outputs_by_row, plain_caller
+from rampup.engine.torch.calls import named_leaves, outputs_by_row, plain_caller
 from rampup.engine.torch.hardware import CPU
+from rampup.engine.torch.labels import Call
 from rampup.engine.torch.staging import sample
 from rampup.engine.torch.triton import triton_config
+from rampup.engine.torch.untouched import untouched
 from rampup.errors import InputError
 from rampup.extras import require
 from rampup.runs.files import write_text
@@ -34,7 +36,7 @@ def write_model(job: Job, backend: Backend, formats: Sequence[str], folder: Path
     assert isinstance(backend, TorchBackend)
     runtime = [require(name) for name in ("onnxscript", "onnxruntime")][-1] if set(formats) - {"torch"} else None
     flat, samples = _flattened(job, backend.model.cpu())
-    with torch.no_grad():
+    with untouched(flat), torch.no_grad():
         answers = [flat.named_outputs(*inputs) for inputs in samples]
     inputs, expected = ports(flat.names, samples), [list(each.values()) for each in answers]
     outputs = ports([f"{name}_out" if name in flat.names else name for name in answers[0]], expected)
@@ -69,7 +71,7 @@ class _Flat(nn.Module):
     def __init__(self, model: nn.Module, call: Call, names: list[str]) -> None:
         super().__init__()
         self.model, self.names, self._call = model, names, call
-        self.eval()
+        self.training = False
 
     def named_outputs(self, *tensors: Tensor) -> dict[str, Tensor]:
         given = iter(tensors)
@@ -83,12 +85,13 @@ class _Flat(nn.Module):
 def _flattened(job: Job, model: nn.Module) -> tuple[_Flat, list[Inputs]]:
     """With its inputs for a few batches of different rows."""
     try:
-        function, feed = plain_caller(job, model, CPU, ("loss", "predict", "metrics"))
+        caller = plain_caller(job, model, CPU, ("loss", "predict", "metrics"))
     except InputError as error:
         raise InputError(f"The model cannot be exported with a batch axis: {error}.") from None
-    batches = [sample(feed, span.start, span.stop, CPU) for span in sample_spans(feed)]
-    with torch.no_grad():
-        calls = [first_call(function, model, batch) for batch in batches]
+    batches = [sample(caller.feed, span.start, span.stop, CPU) for span in sample_spans(caller.feed)]
+    model.eval()
+    with untouched(model), torch.no_grad():
+        calls = [caller.call(model, batch) for batch in batches]
         flat = _Flat(model, calls[0], _input_names(model, calls[0], batches[0]))
         if not flat.named_outputs(*calls[0].tensors):
             raise InputError("The model cannot be exported with a batch axis: no output is a tensor with such an axis.")
@@ -107,7 +110,7 @@ def _input_names(model: nn.Module, call: Call, batch: Any) -> list[str]:
 
 
 def _write_onnx(program: Any, inputs: list[Port], outputs: list[Port], path: Path) -> list[str]:
-    """Returns the inputs that it takes. One that no output depends on, such as a label, is left out."""
+    """Returns the inputs that it takes. One that no output depends on is left out."""
     names = {"input_names": [each.name for each in inputs], "output_names": [each.name for each in outputs]}
     converted: Any = torch.onnx.export(program, verbose=False, dynamo=True, **names)  # type: ignore[arg-type]
     graph = converted.model.graph

@@ -1,0 +1,44 @@
+"""Running a model without a trace in it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has the attributes, buffers and weights that it had, and torch its random state."""
+    attributes = [(module, type(module), dict(vars(module))) for module in model.modules()]
+    values = [value for _, _, each in attributes for value in each.values()]
+    contents = [(value, copy.copy(value)) for value in values if isinstance(value, dict | list | set)]
+    tensors = [*model.parameters(), *model.buffers(), *(value for value in values if isinstance(value, Tensor))]
+    numbers = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors if _is_plain(tensor)]
+    try:
+        with torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
+            yield
+    finally:
+        for module, kind, before in attributes:
+            module.__class__ = kind  # A lazy module changes it in its first call.
+            _refill(vars(module), before)
+        for container, content in contents:
+            _refill(container, content)
+        for tensor, saved in numbers:
+            if not torch.equal(tensor.detach().cpu(), saved):
+                tensor.data = saved.to(tensor.device)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Lazy, sparse and quantized tensors are left out."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _refill(container: Any, content: Any) -> None:
+    if isinstance(container, list):
+        container[:] = content
+    elif type(container).__module__ in ("builtins", "collections"):  # Others may refuse changes.
+        container.clear()
+        container.update(content)
