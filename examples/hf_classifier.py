@@ -22,7 +22,10 @@ def workload(data: Path, checkpoint: str = "distilbert-base-uncased"):
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     rows = [{**tokenizer(each["text"], truncation=True), "labels": labels.index(each["label"])} for each in records]
     return rampup.Workload(
-        model=lambda: AutoModelForSequenceClassification.from_pretrained(checkpoint, num_labels=len(labels)),
+        # Without a dtype, a checkpoint that was saved in 16 bits would be trained in them.
+        model=lambda: AutoModelForSequenceClassification.from_pretrained(
+            checkpoint, num_labels=len(labels), dtype="float32"
+        ),
         train=rows[held:],
         valid=rows[:held],
         collate=DataCollatorWithPadding(tokenizer),

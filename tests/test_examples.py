@@ -33,13 +33,15 @@ def test_an_example_learns_from_real_data_in_one_epoch(real_data, tmp_path, name
     assert result["metrics"]["test"][metric] > least
 
 
-def test_a_hugging_face_fine_tune_is_exact_on_two_ranks(quick_command, tmp_path):
+def test_a_hugging_face_fine_tune_from_16_bit_weights_is_exact_on_two_ranks(quick_command, tmp_path):
     import transformers
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
     transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(tmp_path / "tiny")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path / "tiny")
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).half().save_pretrained(
+        tmp_path / "tiny"
+    )
     reviews = ({"text": f"{'film ' * (n % 7)}{words[5 + n % 2]}", "label": words[5 + n % 2]} for n in range(100))
     (tmp_path / "synthetic.jsonl").write_text("\n".join(map(json.dumps, reviews)))
     given = ["--data", "synthetic.jsonl", "--set", f"checkpoint={tmp_path / 'tiny'}", "--lr", "0.003"]

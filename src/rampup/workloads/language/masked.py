@@ -22,7 +22,15 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload
 from rampup.workloads.catalogue import on_synthetic, recipes, synthetic_rows
-from rampup.workloads.language.tokens import TINY_VOCABULARY, Size, Tokens, from_pretrained, learnt, of_pretrained
+from rampup.workloads.language.tokens import (
+    TINY_VOCABULARY,
+    Size,
+    Tokens,
+    from_pretrained,
+    learnt,
+    of_pretrained,
+    pretrained_model,
+)
 
 Batch = dict[str, Any]
 
@@ -73,7 +81,7 @@ def bert(
         members = on_synthetic(f"text in rows of {length} tokens", train, recipe)
     return Workload(
         model=lambda: (
-            from_pretrained(kind, pretrained)
+            pretrained_model(kind, pretrained)
             if pretrained
             else kind(library.BertConfig(**shape, pad_token_id=tokens.pad))
         ),

@@ -23,7 +23,15 @@ from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Pooled, Workload
 from rampup.workloads.catalogue import on_synthetic, recipes, synthetic_rows
 from rampup.workloads.language.masked import perplexity
-from rampup.workloads.language.tokens import TINY_VOCABULARY, Size, Tokens, from_pretrained, learnt, of_pretrained
+from rampup.workloads.language.tokens import (
+    TINY_VOCABULARY,
+    Size,
+    Tokens,
+    from_pretrained,
+    learnt,
+    of_pretrained,
+    pretrained_model,
+)
 
 Batch = dict[str, Any]
 Length = Annotated[int, Field(ge=4, le=1024)]
@@ -167,7 +175,7 @@ def _writer(
         return None if texts is None else {"source": tokens.framed(tokens.encode(texts), lengths[0])}
 
     return Workload(
-        model=lambda: from_pretrained(kind, pretrained) if pretrained else kind(family.config(size)),
+        model=lambda: pretrained_model(kind, pretrained) if pretrained else kind(family.config(size)),
         transform=partial(_padded, tokens),
         loss=partial(_loss, label_smoothing),
         metrics=lambda model, batch: family.score(written(model, batch), list(batch["reference"])),

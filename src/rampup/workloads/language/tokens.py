@@ -72,13 +72,18 @@ def learnt(texts: Sequence[str], vocabulary: int) -> Tokens:
     return Tokens(library.Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
-def from_pretrained(loader: Any, name: str) -> Any:
+def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     require("transformers").utils.logging.disable_progress_bar()
     try:
-        return loader.from_pretrained(name)
+        return loader.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0].rstrip(".")
         raise InputError(f"pretrained={name} cannot be loaded: {reason}. Give a hub's name or a folder.") from None
+
+
+def pretrained_model(kind: Any, name: str) -> Any:
+    """In float32. By default it would keep the checkpoint's type, and Adam diverges on 16-bit weights."""
+    return from_pretrained(kind, name, dtype="float32")
 
 
 def of_pretrained(name: str) -> Tokens:
