@@ -258,18 +258,21 @@ def _recommended(audience: Audience, pairs: Callable[[], Pairs], count: int, mod
 
 
 def _fast_recipe(model: str, split: Split, samples: int) -> Recipe:
-    """Tuned on MovieLens-1M. The batch follows the data, to keep a few hundred steps in an epoch."""
+    """Tuned on MovieLens-1M's validation rows, at batch 16,384.
+
+    The batch follows the data, to keep a few hundred steps in an epoch. Below that, the rate follows its root.
+    """
     batch_size = min(65_536, max(1024, 2 ** round(math.log2(samples / 300))))
     return Recipe(
         optimizer="adamw",
-        lr=0.008 if model == "paper" else 0.005,
-        betas=(0.8, 0.999),
-        weight_decay=0.15,
+        lr=round(0.028 * math.sqrt(min(1, batch_size / 16_384)), 4) if model == "paper" else 0.005,
+        betas=(0.7, 0.999),
+        weight_decay=0.07,
         batch_size=batch_size,
-        epochs=12,
+        epochs=5,
         warmup=0.3,
         decay="linear",
-        precision="auto",
+        precision="fp32" if model == "paper" else "auto",
         fused=True,
         sparse=split.user_count > batch_size,
     )
