@@ -58,7 +58,7 @@ def test_an_object_predicts_in_this_process_and_text_stays_text_in_csv(tmp_path)
     rampup.predict(tmp_path / "run", workload=workload, out=tmp_path / "a.csv")
     rows = list(csv.reader((tmp_path / "a.csv").read_text().splitlines()))
     assert rows[1:] == [[str(n), "'=1+1", str([1] * y)] for n, y in enumerate(workload.valid["y"])]
-    with pytest.raises(rampup.InputError, match="The data has changed"):
+    with pytest.raises(rampup.InputError, match="the data has changed"):
         rampup.predict(tmp_path / "run", workload=toys.mlp(valid_rows=6))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "run"]
 

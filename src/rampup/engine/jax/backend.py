@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import math
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -20,6 +21,7 @@ from rampup.data.batch import Share
 from rampup.data.feed import Feed
 from rampup.data.order import Span
 from rampup.data.to_jax import host_batch
+from rampup.engine.aside import run_aside
 from rampup.engine.backend import Sum, Value
 from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metrics
 from rampup.engine.failures import blaming_the_workload
@@ -49,6 +51,7 @@ from rampup.runs.results import Profile
 from rampup.workload import Pooled
 
 _TORCH_ONLY = ("fused", "sparse", "compile", "cuda_graphs", "threads")
+_READING_SECONDS = 10  # A guess: enough for two rows, and little to lose where a library hangs after a fork.
 
 
 class JaxBackend:
@@ -93,13 +96,12 @@ class JaxBackend:
         self._rehearse()
 
     def _rehearse(self) -> None:
-        """Finds most mistakes before any training, by tracing. Rows that the user's code makes wait for their turn."""
+        """Finds most mistakes before any training, by tracing, which computes nothing."""
         workload = self._job.workload
         for split, feed in self._job.feeds.items():
-            if feed.decodes_rows or feed.transform:
-                continue
             with blaming_the_workload(f"The workload fails on a few rows of {split}."):
-                (share,) = feed.alone().shares([Span(0, 0, min(2, len(feed)))])
+                if (share := _few_rows(feed)) is None:
+                    continue
                 rows = min(len(feed), self._job.usual_span(feed.training))
                 padded = Padded(host_batch(share, self._rows(rows) * self._mesh.size), rows, self._by_row)
                 if split == "train":
@@ -334,6 +336,21 @@ def _build(job: Job) -> tuple[Any, Any]:
     built = build(jax.random.key(job.spec.seed)) if inspect.signature(build).parameters else build()
     params, state = jax.tree.map(jnp.asarray, built if type(built) is tuple and len(built) == 2 else (built, None))
     return params, state
+
+
+def _few_rows(feed: Feed) -> Share | None:
+    """Rows to trace with, if they can be had without a trace in the data. Training's first batch comes soon enough."""
+
+    def read() -> Share:
+        (share,) = feed.alone().shares([Span(0, 0, min(2, len(feed)))])
+        return share
+
+    if not (feed.decodes_rows or feed.transform):
+        return read()
+    if feed.training:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # JAX warns of any fork, but this one only reads.
+        return run_aside(read, _READING_SECONDS)
 
 
 def _controls(step: int, part: int, lr_factor: float, scale: float) -> Controls:

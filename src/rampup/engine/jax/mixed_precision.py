@@ -36,7 +36,7 @@ def _rewritten(value: Any, half: Any) -> Any:
     return value
 
 
-def _equation_in_half(equation: JaxprEqn, half: Any) -> JaxprEqn:
+def _equation_in_half(equation: JaxprEqn, half: Any) -> Any:
     """Its inputs and outputs keep their types, so the program around it stays as it is."""
     operands: list[Any] = [variable.aval for variable in equation.invars]
     if equation.primitive.name not in _PRODUCTS or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in operands):

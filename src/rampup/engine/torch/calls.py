@@ -104,7 +104,7 @@ def plain_caller(job: Job, model: nn.Module, device: torch.device, members: Sequ
         rows = min(_ROWS, len(feed))
         batch = sample(feed, 0, rows, device)
         try:
-            with untouched(model), torch.no_grad():
+            with untouched(model), torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
                 with nullcontext() if name == "loss" else in_eval_mode(model):
                     calls = _calls(function, model, batch)
                 with in_eval_mode(model), without_noise(model):

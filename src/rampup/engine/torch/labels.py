@@ -98,8 +98,9 @@ class _Trial(TorchFunctionMode):
 
 def _tried(model: nn.Module, call: Call) -> _Trial | None:
     """None if the model cannot do with these arguments."""
+    trial = _Trial()
     try:
-        with _Trial() as trial:
+        with trial:
             output = model(*call.args, **call.kwargs)
     except Exception as error:
         if is_out_of_memory(error):

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 
 @contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has the attributes, buffers and weights that it had, and torch its random state."""
+    """Afterwards each module has the attributes, buffers and weights that it had."""
     attributes = [(module, type(module), dict(vars(module))) for module in model.modules()]
     values = [value for _, _, each in attributes for value in each.values()]
     contents = [(value, copy.copy(value)) for value in values if isinstance(value, dict | list | set)]
     tensors = [*model.parameters(), *model.buffers(), *(value for value in values if isinstance(value, Tensor))]
     numbers = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors if _is_plain(tensor)]
     try:
-        with torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
-            yield
+        yield
     finally:
         for module, kind, before in attributes:
             module.__class__ = kind  # A lazy module changes it in its first call.
