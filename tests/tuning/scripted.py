@@ -38,6 +38,7 @@ class Scripted:
     code: str = "first"
     seconds_a_sample: float = 2.5e-7
     test_shift: float = 0
+    warnings: tuple = ()
     now: float = 0
     lost: float = 0
     waited: float = 0
@@ -152,6 +153,7 @@ class Scripted:
             recipe=recipe,
             machine=MACHINE,
             curve=curve,
+            warnings=self.warnings,
         )
 
 

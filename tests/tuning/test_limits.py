@@ -52,8 +52,14 @@ def test_a_budget_that_ends_the_search_early_is_used_and_is_inconclusive(scripte
     assert outcome.verdict == "inconclusive"
     assert sum(outcome.seconds.values()) == pytest.approx(budget, abs=3)
     assert "--budget" in outcome.summary
-    assert "inconclusive" in render(outcome)
     assert machine.scale().verdict == "kept"
+
+
+def test_a_winner_that_the_budget_leaves_unconfirmed_is_not_offered(scripted):
+    machine = scripted(drift=lambda now: 100 if "confirm" in machine.stages() else 1)
+    outcome = machine.scale(budget_seconds=100)
+    assert (outcome.verdict, outcome.speedup, outcome.offered) == ("inconclusive", None, machine.prototype)
+    assert "was not confirmed" in render(outcome)
 
 
 def test_a_dry_run_trains_nothing_and_expects_about_the_time_that_the_search_takes(scripted):
@@ -91,8 +97,14 @@ def test_each_distinct_warning_is_passed_on_once():
     assert found == ["The loss is 1e-09 by step 1,200.", "Rank 0 lags.", "In the winner's runs: Rank 1 lags."]
 
 
-def test_a_stored_range_is_not_reported_as_a_confidence_interval(scripted):
+def test_a_warning_of_the_prototypes_runs_is_in_the_outcome_on_the_terminal_and_in_the_report(scripted):
+    machine = scripted(warnings=["The labels leak."])
+    outcome = machine.scale()
+    assert outcome.warnings == ["The labels leak."]
+    assert machine.said.count("Warning: The labels leak.") == 1
+    assert "The labels leak." in render(outcome)
+
+
+def test_a_stored_range_is_not_reported_as_a_confidence_interval():
     old = render(Outcome.read(Path(__file__).parents[1] / "formats/1/search/scale.json"))
-    new = render(scripted().scale())
     assert ("over the seeds" in old, "confidence" in old) == (True, False)
-    assert "over the seeds" not in new

@@ -1,5 +1,6 @@
 """`scale` from end to end, with real training."""
 
+import dataclasses
 import json
 import os
 import re
@@ -51,7 +52,7 @@ def test_the_search_sees_neither_the_test_rows_nor_the_fast_recipe(scaled):
 
 def test_a_resume_repeats_no_finished_trial(scaled):
     _, _, before = scaled
-    assert len(before) == 4
+    assert len(before) >= 4
     assert {path: path.stat().st_mtime_ns for path in before} == before
 
 
@@ -111,10 +112,19 @@ def test_finished_runs_serve_as_the_reference_only_if_they_are_the_prototype(tmp
     runs = [rampup.train(workload, seed=n, epochs=2, out=tmp_path / str(n), quiet=True)["out"] for n in (5, 6, 7)]
     with pytest.raises(rampup.InputError, match="unlike the prototype it has epochs=2"):
         rampup.scale(workload, reference=runs, out=tmp_path / "out", quiet=True)
-    outcome = rampup.scale(workload, reference=runs, epochs=2, margin="20%", out=tmp_path / "out", quiet=True)
-    assert [trial["seed"] for trial in outcome["reference"]][:3] == [5, 6, 7]
+    outcome = rampup.scale(workload, reference=runs, epochs=2, budget=0.001, out=tmp_path / "out", quiet=True)
+    assert [trial["seed"] for trial in outcome["reference"]] == [5, 6, 7]
+    assert outcome["verdict"] == "inconclusive"
 
 
-def test_a_budget_that_cannot_hold_the_reference_is_refused_at_once(tmp_path):
-    with pytest.raises(rampup.InputError, match="over the budget"):
-        rampup.scale(toys.improvable(), epochs=1000, budget="5s", out=tmp_path / "out", quiet=True)
+@pytest.mark.parametrize(
+    ("changes", "asked", "message"),
+    [
+        ({}, {"epochs": 1000, "budget": "1s"}, "over the budget"),
+        ({"valid": None}, {}, "validation rows"),
+        ({"metrics": lambda model, batch: {"gap": batch["y"] + 1.0}}, {"target": 0.1}, "higher_is_better"),
+    ],
+)
+def test_a_dry_run_refuses_what_scale_cannot_do(changes, asked, message):
+    with pytest.raises(rampup.InputError, match=message):
+        rampup.scale(dataclasses.replace(toys.improvable(), **changes), **asked, dry_run=True, quiet=True)

@@ -26,7 +26,7 @@ def expected_seconds(request: Request, prototype: Prototype) -> dict[str, float]
     if reference > left:
         raise InputError(
             f"The reference alone would take about {duration(reference)}, which is over the budget of "
-            f"{duration(left)}. Raise --budget, or skip it with --reference or --target."
+            f"{duration(left)}.{prototype.doubt} Raise --budget, or skip it with --reference or --target."
         )
     left -= reference
     measurement = prototype.profile.startup_seconds + MEASUREMENT_SECONDS

@@ -12,9 +12,10 @@ import psutil
 
 from rampup.runs.files import Record
 
-DISTURBED = 0.1  # A guess. An idle virtual machine loses about half as much, to its host and to daemons.
+DISTURBED = 0.1  # A guess, meant to lie well above what daemons take of an idle machine
 _NOISE_SECONDS = 0.1  # The kernel counts in ticks of 10 ms for each core and process.
 _LEAST_SAMPLED = 0.25  # of the run's CPU time, for its threads' waits to stand for the whole; a guess
+_POLLING = 0.2  # of the busiest thread's CPU time, under which a thread only polls; a guess
 _SAMPLE_SECONDS = 0.1
 _SAMPLING_SHARE = 0.01  # of one core, at most
 
@@ -40,7 +41,7 @@ class Usage:
     wall: float
     busy: float  # with any process
     idle: float
-    steal: float  # with other guests of the host
+    steal: float  # with other guests of the host, beyond what is usual on it
     own: float  # with the planner, its ranks and their workers
     queued: float | None  # for which our threads were ready and had no core, if that is known
 
@@ -60,7 +61,7 @@ def has_room(cores: float, seconds: float) -> bool:
     """Watches the machine for `seconds`, and says whether a run that wants `cores` would have been undisturbed."""
     before = _core_seconds()
     time.sleep(seconds)
-    busy, idle, steal = (now - then for now, then in zip(_core_seconds(), before, strict=True))
+    busy, idle, steal = _since(before)
     count = len(_our_cores())
     free = count * idle / (busy + idle + steal) if idle else 0
     return free >= (1 - DISTURBED) * min(count, max(1, round(cores)))
@@ -77,8 +78,12 @@ class _Growth:
         self.first = dict(self.last)
 
     @property
+    def by_owner(self) -> dict[int, float]:
+        return {owner: value - self.first.get(owner, 0) for owner, value in self.last.items()}
+
+    @property
     def total(self) -> float:
-        return sum(value - self.first.get(owner, 0) for owner, value in self.last.items())
+        return sum(self.by_owner.values())
 
 
 class Meter:
@@ -100,13 +105,19 @@ class Meter:
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._sampler.join()
-        busy, idle, steal = (now - then for now, then in zip(_core_seconds(), self._core_seconds, strict=True))
+        busy, idle, steal = _since(self._core_seconds)
         wall = time.perf_counter() - self._started
         # The tree's total has the ranks that have ended. The samples have the workers that nobody waited for.
         own = max(self._sample() - self._tree_seconds - self._theirs.total, self._ours.total)
-        ran = self._ran.total
-        queued = self._queued.total * own / ran if ran > _LEAST_SAMPLED * own else None
-        self.usage = Usage(wall=wall, busy=busy, idle=idle, steal=steal, own=own, queued=queued)
+        self.usage = Usage(wall=wall, busy=busy, idle=idle, steal=steal, own=own, queued=self._queued_seconds(own))
+
+    def _queued_seconds(self, own: float) -> float | None:
+        """Threads that only poll, such as a heartbeat, may wait for a core without holding up the run."""
+        ran, queued = self._ran.by_owner, self._queued.by_owner
+        most = max(ran.values(), default=0)
+        working = [thread for thread, seconds in ran.items() if seconds > _POLLING * most]
+        sampled = sum(ran[thread] for thread in working)
+        return own * sum(queued[thread] for thread in working) / sampled if sampled > _LEAST_SAMPLED * own else None
 
     def _keep_sampling(self) -> None:
         pause = _SAMPLE_SECONDS
@@ -146,6 +157,13 @@ def _serves(process: psutil.Process) -> bool:
 
 def _our_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def _since(before: tuple[float, float, float]) -> tuple[float, float, float]:
+    """What the cores did since then. The share that a host has stolen all along is part of the machine's speed."""
+    busy, idle, steal = (now - then for now, then in zip(_core_seconds(), before, strict=True))
+    usual = before[2] / before[0] if before[0] else 0
+    return busy, idle, max(0.0, steal - usual * busy)
 
 
 def _core_seconds() -> tuple[float, float, float]:

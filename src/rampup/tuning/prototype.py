@@ -33,6 +33,11 @@ class Prototype:
         return self._probed.measurements[0]
 
     @property
+    def doubt(self) -> str:
+        """What to add to a sentence that rests on the few steps that were timed."""
+        return " Other work kept the machine busy, so it may take far less." if self._probed.load.disturbed else ""
+
+    @property
     def estimated_seconds(self) -> float:
         """Of one run, from the few steps that were timed."""
         return self._estimate(self.profile)

@@ -74,7 +74,7 @@ class _Scaling:
     def run(self) -> Outcome:
         workload, prototype, target = self.workload, self._prototype, self._request.target
         self._say(summary.introduction(workload, prototype.recipe))
-        self._say(summary.forecast(prototype.profile, prototype.estimated_seconds, self.expected))
+        self._say(summary.forecast(prototype.profile, prototype.estimated_seconds, self.expected) + prototype.doubt)
         self._warn(warnings_about(prototype.results))
         if target is None:
             self._say("\nReference")
@@ -200,7 +200,6 @@ class _Scaling:
             self._found["profiles"] = {"winner": probed.measurements[0]}
             if self._request.ladder:
                 self._say("\nLadder")
-                self._be_patient()
                 self._found["ladder"] = climb(trials, workload, prototype.recipe, winner, winners[0].seed)
 
         verdict = finding.verdict
