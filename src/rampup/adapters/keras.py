@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rampup.data.randomness import lent_generators
 from rampup.errors import InputError, unknown
 from rampup.extras import require
 from rampup.workload import Workload
@@ -50,6 +51,9 @@ def from_keras(
     measures = {name: _metric(name, each, keras) for name, each in named.items()}
     if isinstance(first := next(iter(named.values()), None), str) and _ERRORS.fullmatch(first):
         members.setdefault("higher_is_better", False)
+
+    with lent_generators():  # This imports TensorFlow if it is there, which each `build` would otherwise wait for.
+        keras.utils.set_random_seed(0)
 
     def build() -> KerasModule:
         keras.backend.clear_session(free_memory=False)  # Or the layers' names, and so the weights', would count on.

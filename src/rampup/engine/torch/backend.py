@@ -229,6 +229,7 @@ class TorchBackend:
         return (noise.without_noise if self.recipe.batch_norm == "local" else noise.without_draws)(self.model)
 
     def _check_first_step(self) -> None:
+        self._objective.compare_ranks(self._ranks.gather)
         if all(parameter.grad is None for parameter in self._parameters):
             raise InputError("The loss has no gradient. Compute it from the model, without .item() or .detach().")
         if self._job.workload.optimizer is None and not self._job.sharded:  # FSDP computes with copies of the weights.

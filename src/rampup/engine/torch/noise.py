@@ -58,6 +58,9 @@ def _drop_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 class _ConstantDraws(TorchDispatchMode):
     """Every element of a random tensor gets the same draw. Permutations stay, since they mix rows."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -95,9 +98,3 @@ def _constant(operation: str, given: dict[str, Any]) -> Any:
         case "sample_dirichlet":
             return given["self"] / given["self"].sum(-1, keepdim=True)
     return None
-
-
-def in_eval_mode(model: nn.Module) -> Any:  # TEMP
-    from rampup.engine.torch import modes
-
-    return modes.in_eval_mode(model)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore, _broadcast_coalesced
 from torch.nn.parameter import is_lazy
 
 from rampup.errors import InputError, RunError
@@ -57,7 +57,7 @@ class Ranks:
         """Gives all ranks the values of rank 0's dense tensors, in a few large messages as DDP does."""
         dense = [each.data for each in tensors if each.layout == torch.strided and not is_lazy(each)]
         if self.size > 1 and dense:
-            dist._broadcast_coalesced(dist.group.WORLD, dense, _MESSAGE_BYTES, 0)
+            _broadcast_coalesced(dist.distributed_c10d._get_default_group(), dense, _MESSAGE_BYTES, 0)
 
     def copy_buffers_from_first(self, model: torch.nn.Module) -> None:
         """A buffer whose shape differs between the ranks, as a cache that grows with the rows may, stays their own."""

@@ -49,7 +49,8 @@ class ModelState:
     def taken(self) -> dict[str, Any]:
         """It is no copy."""
         weights = {name: value for name, value in self._model.state_dict().items() if not is_lazy(value)}
-        values, added = {}, {}
+        values: dict[str, Tensor | None] = {}
+        added = {}
         for name, module, key in self._buffer_slots():
             buffer, persistent = module._buffers[key], key not in module._non_persistent_buffers_set
             if name not in self._built:
@@ -102,7 +103,8 @@ class ModelState:
         for name, module, key in self._buffer_slots():
             current, built = module._buffers[key], self._unsaved.get(name)
             saved = weights.get(name, values.get(name, built))
-            if is_lazy(current) or (saved is None and name not in values and name not in self._empty):
+            is_missing = saved is None and name not in values and name not in self._empty
+            if is_missing or isinstance(current, nn.UninitializedBuffer):
                 continue
             if key in module._non_persistent_buffers_set and _is_regrown_cache(current, saved, built):
                 continue
@@ -155,7 +157,8 @@ def _equal(first: Tensor, second: Tensor | None) -> bool:
 
 def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Puts the state back as it was. Torch's own loading casts it to the weights' type and keeps the file's layout."""
-    places, groups = {}, []
+    places: dict[int, tuple[Tensor, dict[str, Any]]] = {}
+    groups = []
     for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         parameters = group["params"]
         if len(stored["params"]) != len(parameters):  # Format 1 left frozen weights out of the recipe's optimizer.
