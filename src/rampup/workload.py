@@ -29,7 +29,7 @@ class Workload:
         model: Builds a fresh model.
         train: The rows to train on: Parquet paths, a dict of arrays, a table, a data frame or a map-style `Dataset`.
         loss: `loss(model, batch)` gives one value per row; or `(totals, weights)` per row, such as summed token losses
-            and token counts; or one scalar, which must be the mean over the rows.
+            and token counts; or one scalar. Where a batch is split, a scalar must be a mean.
         recipe: The prototype.
         valid: The rows that pick the best checkpoint and guide the search.
         test: The rows that score the best checkpoint. The search never sees them.

@@ -41,6 +41,18 @@ def test_a_run_that_was_killed_resumes_too_but_not_at_another_batch_size(stored)
     assert rampup.train("ncf", **TINY, out=stored / "checkpoint", resume=True)["resumed_from_step"] == 25
 
 
+def test_a_run_of_the_earlier_fast_recipe_on_two_ranks_goes_on_as_it_began(tmp_path):
+    run = shutil.copytree(Path(__file__).with_name("1") / "fast-checkpoint", tmp_path / "run")
+    began = rampup.Recipe(**json.loads((run / "result.json").read_text())["recipe"])
+    options = {key: value for key, value in TINY.items() if key not in rampup.Recipe.model_fields}
+    for max_steps in (5, 6):
+        result = rampup.train(
+            "ncf", **options, recipe="fast", precision="fp32", max_steps=max_steps, out=run, resume=True
+        )
+    assert result["resumed_from_step"] == 5
+    assert rampup.Recipe(**result["recipe"]) == began.replace(batch_norm="local", devices=1, max_steps=6)
+
+
 @pytest.mark.filterwarnings("ignore:Row groups")
 def test_a_loader_state_goes_on_with_the_rows_that_are_left(stored):
     saved = json.loads((stored / "loader.json").read_text())

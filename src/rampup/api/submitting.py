@@ -5,12 +5,12 @@ import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from rampup.api.commands import describe
+from rampup.api.commands import description_of
 from rampup.api.runner import Runner
 from rampup.datasets.cache import cache_folders
 from rampup.disk import expanded
@@ -22,6 +22,8 @@ from rampup.launch.slurm.batch import Batch, Container, batch_script
 from rampup.report.live import Display
 from rampup.runs.files import write_text, writing
 from rampup.runs.folder import RunFolder, default_path, require_free
+from rampup.runs.identity import difference
+from rampup.runs.results import Result
 from rampup.runs.spec import RunSpec, split_reference
 from rampup.secrets import hidden
 from rampup.wording import duration
@@ -108,14 +110,23 @@ def plan(asked: Submission, display: Display) -> tuple[Batch, str]:
     if asked.script and asked.script.endswith(".py") and container is None and not Path(asked.script).is_file():
         raise InputError(f"The script {asked.script!r} does not exist. Check the path.")
     if spec and asked.load and container is None:
-        # This also fetches and prepares the data, for nodes that are offline.
-        found = describe(
-            spec.replace(settings=spec.settings | ON_ONE_CPU, auto_batch=False), Runner(spec.workload, display)
-        )
-        display.say(
-            f"The workload loads: {found['rows']['train']:,} training rows, {found['parameters']:,} parameters."
-        )
+        _load(spec, folder, display)
     return job, script
+
+
+def _load(spec: RunSpec, folder: RunFolder, display: Display) -> None:
+    """Finds before the wait what the job would refuse. It also fetches and prepares the data, for offline nodes."""
+    with closing(runner := Runner(spec.workload, display)):
+        found = description_of(spec.replace(settings=spec.settings | ON_ONE_CPU, auto_batch=False), runner)
+    display.say(f"The workload loads: {found.rows['train']:,} training rows, {found.parameters:,} parameters.")
+    earlier = Result.read_if_sound(folder.result)
+    if earlier is None or earlier.identity.recipe is None:
+        return
+    then = earlier.identity.model_copy(update={"recipe": earlier.identity.recipe.replace(**ON_ONE_CPU)})
+    stored = RunSpec.read_if_sound(folder.spec)
+    is_the_recipe_known = not spec.auto_batch and not (stored and stored.kept)
+    if change := difference(then if is_the_recipe_known else then.without_recipe(), found.identity, spec.same_code):
+        raise InputError(f"The run in {folder.path} cannot go on, since {change}. Resume it as it was.")
 
 
 def submit(job: Batch, script: str) -> queue.Job:

@@ -127,5 +127,5 @@ def _with_command(asked: "Submission", context: Context) -> "Submission":
         changes = options.changes(flags["assignments"], options.reserved(getattr(rampup, verb)), **recipe_flags)
         spec = build_spec(flags["workload"], flags["data"], flags["recipe"], flags["seed"], flags["init_from"], changes)
         target = {"target": flags["target"]} if verb == "train" and flags["target"] is not None else {}
-        found["spec"] = spec.replace(kind=verb, settings=spec.settings | target)
+        found["spec"] = spec.replace(kind=verb, settings=spec.settings | target, same_code=flags["same_code"])
     return dataclasses.replace(asked, **found)

@@ -82,7 +82,7 @@ def choose_recipe(spec: RunSpec, workload: Workload) -> Recipe:
         raise InputError("This workload has no 'fast' recipe. `rampup scale` finds one and writes it as recipe.yaml.")
     else:
         base = workload.fast
-    return base.replace(**spec.settings)
+    return base.replace(**spec.kept | spec.settings)
 
 
 def _find(reference: str) -> tuple[Any, Path | None]:

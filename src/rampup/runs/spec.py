@@ -22,7 +22,8 @@ class RunSpec(Stored):
     recipe: Literal["prototype", "fast"] | dict[str, Any] = "prototype"  # a dict holds a recipe file's settings
     # The dict's optimizer settings are relative to the recipe that the workload declares, and not to its own optimizer.
     as_declared: bool = False
-    settings: dict[str, Any] = {}  # changes to that recipe
+    kept: dict[str, Any] = {}  # changes to that recipe, from the attempts before a resume
+    settings: dict[str, Any] = {}  # changes on top of those
     seed: int = 0
     init_from: str | None = None
     auto_batch: bool = False  # The batch size is chosen by a probe, when the run first starts.
@@ -78,12 +79,13 @@ class RunSpec(Stored):
         return moved if Path(moved).exists() or glob.glob(moved, recursive=True) else path  # noqa: PTH207
 
     def continuing(self, earlier: "RunSpec") -> "RunSpec":
-        """This spec for a resume: batch norm stays local where it was, unless the command says otherwise."""
-        was_split = earlier.devices * earlier.nodes > 1 or earlier._given("micro_batch_size")
-        was_local = was_split if earlier.format == 1 else earlier._given("batch_norm") == "local"
-        if not was_local or "batch_norm" in self.settings or self.kind != "train":
+        """This spec for a resume, with the settings that the run has had and that its command need not repeat."""
+        if self.kind != "train":
             return self
-        return self.replace(settings=self.settings | {"batch_norm": "local"})
+        kept = _implied_by_format_1(earlier) if earlier.format == 1 else earlier.kept
+        if "batch_norm" in earlier.settings:
+            kept = kept | {"batch_norm": earlier.settings["batch_norm"]}
+        return self.replace(kept=kept)
 
     def conflict(self, other: "RunSpec") -> str:
         """What `other` asks for and this spec does not, as far as shows without loading the workload."""
@@ -98,6 +100,17 @@ class RunSpec(Stored):
         return {
             name: _plain(value) for name, value in asked.items() if name not in FREE_ON_RESUME and value is not None
         }
+
+
+def _implied_by_format_1(spec: RunSpec) -> dict[str, Any]:
+    """Batch norm was local then, and `ncf` had another fast recipe."""
+    implied: dict[str, Any] = {}
+    if spec.devices * spec.nodes > 1 or spec._given("micro_batch_size"):
+        implied["batch_norm"] = "local"
+    if (spec.workload, spec.recipe) == ("ncf", "fast"):
+        rate = 0.005 if spec.options.get("model") == "nvidia" else 0.008
+        implied |= {"lr": rate, "betas": [0.8, 0.999], "weight_decay": 0.15, "epochs": 12, "precision": "auto"}
+    return implied
 
 
 def _plain(value: Any) -> Any:
