@@ -104,7 +104,7 @@ def test_many_more_drawn_experiments_do_too(train, tmp_path_factory, experiment)
     ids=["batch norms", "other parts"],
 )
 def test_all_parts_train_on_two_ranks_and_across_a_resume(train, tmp_path, parts, count):
-    assert_trains_as_a_plain_loop(train, tmp_path / "run", parts, count=count, stop=5, splits=({"devices": 2},))
+    assert_trains_as_a_plain_loop(train, tmp_path / "run", parts, "mean", count=count, stop=5, splits=({"devices": 2},))
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,18 @@ def batch_norm_frozen(model: nn.Module) -> Iterator[None]:
             norm.train()
 
 
+def batch_norm_by_row() -> AbstractContextManager[None]:
+    """No batch norm looks at other rows. One without running statistics takes a mean of 0 and a variance of 1."""
+
+    def by_row(input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Tensor:
+        if mean is None or variance is None:
+            mean = (input if weight is None else weight).new_zeros(input.shape[1])
+            variance = mean + 1
+        return _NATIVE(input, weight, bias, mean, variance, False, *rest)
+
+    return replaced([(torch, "batch_norm", by_row), (F, "_verify_batch_size", lambda size: None)])
+
+
 def _keras_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if hasattr(module, "moving_mean") and hasattr(module, "_moments")]
 

@@ -10,7 +10,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rampup.engine.torch.attributes import replaced
-from rampup.engine.torch.batch_norm import batch_norm_frozen
+from rampup.engine.torch.batch_norm import batch_norm_by_row, batch_norm_frozen
 from rampup.engine.torch.sharding import whole
 
 # What a uniform and a normal draw become. Any values would do that leave no term of a loss at 0.
@@ -33,7 +33,7 @@ def without_draws(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def without_noise(model: nn.Module) -> Iterator[None]:
     """As `without_draws`, with batch norm frozen too."""
-    with without_draws(model), batch_norm_frozen(model):
+    with without_draws(model), batch_norm_frozen(model), batch_norm_by_row():
         yield
 
 

@@ -14,7 +14,7 @@ from rampup.engine.aside import run_aside
 from rampup.engine.evaluation import quality_metrics
 from rampup.engine.failures import blaming_the_workload
 from rampup.engine.job import Job
-from rampup.engine.torch.batch_norm import BatchNorms, splits_steps
+from rampup.engine.torch.batch_norm import BatchNorms, batch_norm_by_row, splits_steps
 from rampup.engine.torch.building import build_model
 from rampup.engine.torch.hardware import CPU, pick_device
 from rampup.engine.torch.modes import Modes
@@ -73,7 +73,7 @@ def _try_out(job: Job) -> list[str]:
     final = [workload.final_metrics] if workload.final_metrics and job.spec.score == "all" else []
     for split in ("valid",) if job.spec.score == "valid" else ("valid", "test"):
         for function in [quality_metrics(workload), *final] if split in job.feeds else []:
-            with _blaming(split), torch.no_grad(), modes.evaluating():
+            with _blaming(split), torch.no_grad(), modes.evaluating(), batch_norm_by_row():
                 try_metrics(job, objective, CPU, function, split)
     return [_GLOBAL_DRAWS] if train.transform and _draws_globally(train, rows) else []
 
