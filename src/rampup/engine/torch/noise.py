@@ -26,7 +26,8 @@ def has_dropout(model: nn.Module) -> bool:
 @contextmanager
 def without_draws(model: nn.Module) -> Iterator[None]:
     """No dropout, and other draws are constants. The model stays in training mode, which its loss may depend on."""
-    with replaced((module, name, 0.0) for module, name in _drop_rates(model)), _ConstantDraws():
+    constant_draws = _ConstantDraws()  # type: ignore[no-untyped-call]
+    with replaced((module, name, 0.0) for module, name in _drop_rates(model)), constant_draws:
         yield
 
 
@@ -57,9 +58,6 @@ def _drop_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 class _ConstantDraws(TorchDispatchMode):
     """Every element of a random tensor gets the same draw. Permutations stay, since they mix rows."""
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
