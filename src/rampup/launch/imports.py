@@ -6,12 +6,12 @@ import re
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-_IMPORT_CALLS = ("import_module", "__import__")
+from rampup.runs.modules import imports_in
 
 
 def is_imported(package: str, command: Sequence[str]) -> bool:
@@ -55,7 +55,7 @@ class _Reader:
             self.packages.update(re.findall(r"^\s*(?:import|from) (\w+)", text, re.MULTILINE))
             self.read_words(re.findall(r"[\w./-]+", text))
             return
-        for level, name in _imports(tree):
+        for level, name in imports_in(tree):
             if level:
                 self._read_below(folder.joinpath(*[".."] * (level - 1)), name)
                 continue
@@ -80,19 +80,6 @@ class _Reader:
                 if os.access(path, os.R_OK):
                     self._read_file(path)
             folder /= part
-
-
-def _imports(tree: ast.AST) -> Iterator[tuple[int, str]]:
-    """The leading dots and the dotted name of each import, wherever it stands."""
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import(names=names):
-                yield from ((0, alias.name) for alias in names)
-            case ast.ImportFrom(module=module, names=names, level=level):
-                yield from ((level, f"{module}.{alias.name}" if module else alias.name) for alias in names)
-            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
-                if ast.unparse(function).endswith(_IMPORT_CALLS):
-                    yield 0, name
 
 
 def _is_script(path: Path) -> bool:

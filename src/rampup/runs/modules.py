@@ -36,8 +36,9 @@ def module_digests(file: Path, more: Mapping[str, Path] | None = None) -> dict[s
             tree = _what_training_runs(ast.parse(content))
             content = ast.unparse(tree).encode()
             package = name if path.stem == "__init__" else name.rpartition(".")[0]
-            for imported in _imports(tree, package):
-                waiting += _local_files(imported, file.parent)
+            for dots, imported in imports_in(tree):
+                with suppress(ImportError):  # It reaches above its package.
+                    waiting += _local_files(importlib.util.resolve_name("." * dots + imported, package), file.parent)
         digests[name] = hashlib.sha256(content).hexdigest()[:16]
     return dict(sorted(digests.items()))
 
@@ -64,15 +65,17 @@ def _names(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _imports(tree: ast.Module, package: str) -> Iterator[str]:
-    """The dotted names that are imported. The last part of one may be a module's member."""
+def imports_in(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    """The leading dots and the dotted name of each import, wherever it stands. The last part may be a member."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
-                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{module}.{alias.name}" for alias in node.names)
+        match node:
+            case ast.Import(names=names):
+                yield from ((0, alias.name) for alias in names)
+            case ast.ImportFrom(module=module, names=names, level=level):
+                yield from ((level, f"{module}.{alias.name}" if module else alias.name) for alias in names)
+            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
+                if ast.unparse(function).endswith(("import_module", "__import__")):
+                    yield 0, name
 
 
 def _local_files(dotted: str, beside: Path) -> Iterator[tuple[str, Path]]:
