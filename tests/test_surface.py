@@ -84,13 +84,18 @@ def surface():
 def name_in(line):
     """The parameter, flag, key or member that a line of the surface is about."""
     parameter = re.search(r"\((\w+)", line)
-    return parameter[1] if parameter else re.split(r"[ .]", line)[-1]
+    return spelt_alike(parameter[1] if parameter else re.split(r"[ .]", line)[-1])
+
+
+def spelt_alike(name):
+    """The docs show `--top-k` for the flag and for the argument `top_k` alike."""
+    return name.lstrip("-").replace("-", "_")
 
 
 def names_shown(text):
     """The words that Markdown has as code."""
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
-    return set(re.findall(r"[\w-]+", code))
+    return set(map(spelt_alike, re.findall(r"[\w-]+", code)))
 
 
 def documented():
