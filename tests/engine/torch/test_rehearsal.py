@@ -9,6 +9,7 @@ import toys
 import rampup
 from rampup.engine.aside import run_aside
 from rampup.engine.torch import rehearsal
+from rampup.engine.torch.noise import without_noise
 
 
 def test_the_workloads_functions_are_called_for_real_batches_only(tmp_path):
@@ -72,3 +73,24 @@ def test_what_runs_aside_moves_no_open_file(tmp_path):
 @pytest.mark.parametrize("trouble", [lambda: time.sleep(100), lambda: os._exit(3), lambda: 1 / 0])
 def test_what_hangs_or_fails_aside_has_no_answer(trouble):
     assert run_aside(trouble, 0.2) is None
+
+
+def hardest_rows(model, batch):
+    return toys.cross_entropy(model, batch).topk(16).values.mean()
+
+
+def test_a_loss_that_needs_a_real_batch_trains(tmp_path):
+    workload = dataclasses.replace(toys.mlp(), loss=hardest_rows)
+    assert rampup.train(workload, out=tmp_path, quiet=True, epochs=1)["status"] == "completed"
+
+
+def test_a_mistake_in_the_metrics_shows_at_once_beside_such_a_loss(tmp_path):
+    workload = dataclasses.replace(toys.mlp(valid_rows=9), loss=hardest_rows, metrics=lambda model, batch: batch["z"])
+    with pytest.raises(rampup.InputError, match=r"rows of valid.*KeyError"):
+        rampup.train(workload, out=tmp_path, quiet=True)
+
+
+def test_a_loop_that_draws_until_it_differs_ends_without_noise():
+    with without_noise(toys.network()):
+        positive = torch.randint(100, ())
+        assert any(torch.randint(100, ()) != positive for _ in range(10**5))

@@ -17,6 +17,8 @@ from rampup.engine.torch.sharding import whole
 _UNIFORM, _NORMAL = 0.75, 0.5
 # A gradient under this many roundings of the largest one is rounding itself. A guess with room on both sides.
 _ROUNDINGS = 100
+# After so many draws in one call they are random again, or rejection sampling would never end. A guess.
+_MOST_DRAWS = 5000
 
 
 def has_dropout(model: nn.Module) -> bool:
@@ -59,11 +61,16 @@ def _drop_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 class _ConstantDraws(TorchDispatchMode):
     """Every element of a random tensor gets the same draw. Permutations stay, since they mix rows."""
 
+    _draws = 0
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded not in func.tags:
+            return result
+        self._draws += 1
+        if self._draws > _MOST_DRAWS:
             return result
         schema = func._schema.arguments
         given = {each.name: each.default_value for each in schema}

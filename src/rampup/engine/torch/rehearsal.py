@@ -4,24 +4,28 @@ It runs in a forked process, on a model of its own. It can refuse a run, but has
 """
 
 import dataclasses
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+from torch import nn
 
 from rampup.data.feed import Feed
 from rampup.data.order import Span
 from rampup.engine.aside import run_aside
-from rampup.engine.evaluation import quality_metrics
+from rampup.engine.evaluation import LossAsMetric, Metrics, named_metrics, quality_metrics
 from rampup.engine.failures import blaming_the_workload
 from rampup.engine.job import Job
 from rampup.engine.torch.batch_norm import BatchNorms, batch_norm_by_row, splits_steps
 from rampup.engine.torch.building import build_model
+from rampup.engine.torch.forms import is_scalar
 from rampup.engine.torch.hardware import CPU, pick_device
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.noise import without_noise
-from rampup.engine.torch.objective import Objective
+from rampup.engine.torch.objective import Objective, splits_loss
 from rampup.engine.torch.staging import sample
-from rampup.engine.torch.trying import try_loss, try_metrics
+from rampup.engine.torch.trying import metrics_must_add_up, try_loss, try_metrics
 from rampup.errors import InputError
 
 _SECONDS = 30  # A guess: enough to build a large model, and little to lose where a library hangs after a fork.
@@ -58,24 +62,67 @@ def _counts(cause: BaseException | None, on_gpu: bool) -> bool:
 
 
 def _try_out(job: Job) -> list[str]:
-    workload, train = job.workload, job.feeds["train"]
-    model = build_model(job, CPU)
-    torch.set_num_threads(1)  # Even if `model()` has asked for more.
-    modes, objective = Modes(model), Objective(job, model, CPU)
+    train = job.feeds["train"]
+    model, modes = _fresh_model(job)
+    objective = Objective(job, model, CPU)
     rows = min(_ROWS, len(train))
-    with _blaming("train"):
+    with _unless_a_real_batch_passes(job, "train", LossAsMetric(job.workload.loss), splits_loss(job)):
         modes.train()
         if job.recipe.batch_norm == "synced" and splits_steps(job):
             with BatchNorms(job, model, CPU).training(rows, rows, in_parts=True):
-                objective.call(workload.loss, sample(train, 0, rows, CPU))
+                objective.call(job.workload.loss, sample(train, 0, rows, CPU))
         with without_noise(model):
             try_loss(job, objective, CPU)
-    final = [workload.final_metrics] if workload.final_metrics and job.spec.score == "all" else []
-    for split in ("valid",) if job.spec.score == "valid" else ("valid", "test"):
-        for function in [quality_metrics(workload), *final] if split in job.feeds else []:
-            with _blaming(split), torch.no_grad(), modes.evaluating(), batch_norm_by_row():
-                try_metrics(job, objective, CPU, function, split)
+    for split, function in _scorings(job):
+        blaming = _unless_a_real_batch_passes(job, split, function, metrics_must_add_up(job, split, function))
+        with blaming, torch.no_grad(), modes.evaluating(), batch_norm_by_row():
+            try_metrics(job, objective, CPU, function, split)
     return [_GLOBAL_DRAWS] if train.transform and _draws_globally(train, rows) else []
+
+
+@contextmanager
+def _unless_a_real_batch_passes(job: Job, split: str, function: Metrics, scalars_must_add_up: bool) -> Iterator[None]:
+    """Blames the workload for an error on a few rows, unless it only needs more of them, as `losses.topk(16)` does.
+
+    Only other sizes can show that a scalar adds up, so for one that must, the error stands.
+    """
+    try:
+        with _blaming(split):
+            yield
+    except InputError as error:
+        if error.__cause__ is None:
+            raise
+        with _blaming(split):
+            has_scalars = _try_a_real_batch(job, split, function)
+        if has_scalars and scalars_must_add_up:
+            raise
+
+
+def _try_a_real_batch(job: Job, split: str, function: Metrics) -> bool:
+    """Calls the function on a fresh model, with as many rows as one device gets. Returns whether it gave a scalar."""
+    training, feed = split == "train", job.feeds[split]
+    devices = job.world.size * (job.recipe.replicas if training else 1)
+    rows = math.ceil(min(job.usual_span(training), len(feed)) / devices)
+    model, modes = _fresh_model(job)
+    modes.train()
+    with nullcontext() if training else modes.evaluating(), torch.set_grad_enabled(training), batch_norm_by_row():
+        values = named_metrics(function(model, sample(feed, 0, rows, CPU)))
+    return any(is_scalar(value, rows) for value in values.values())
+
+
+def _fresh_model(job: Job) -> tuple[nn.Module, Modes]:
+    model = build_model(job, CPU)
+    torch.set_num_threads(1)  # Even if `model()` has asked for more.
+    return model, Modes(model)
+
+
+def _scorings(job: Job) -> list[tuple[str, Metrics]]:
+    """Each split that the run will score, with each function that it is scored by."""
+    functions = [quality_metrics(job.workload)]
+    if job.workload.final_metrics and job.spec.score == "all":
+        functions.append(job.workload.final_metrics)
+    splits = ("valid",) if job.spec.score == "valid" else ("valid", "test")
+    return [(split, function) for split in splits if split in job.feeds for function in functions]
 
 
 def _draws_globally(feed: Feed, rows: int) -> bool:

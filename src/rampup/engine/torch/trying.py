@@ -52,10 +52,15 @@ def try_metrics(job: Job, objective: Objective, device: torch.device, metrics: M
     for name, value in values.items():
         if not isinstance(value, Pooled):
             total_and_weight(value, rows, f"The metric {name!r}")
-    is_split = job.world.size > 1 or len(job.evaluation_spans(split)) > 1
-    if is_split and not isinstance(metrics, LossAsMetric) and any(is_scalar(each, rows) for each in values.values()):
+    if metrics_must_add_up(job, split, metrics) and any(is_scalar(each, rows) for each in values.values()):
         for name, flaw in _flaws(objective, metrics, feed, rows, device).items():
             raise metric_refusal(name, flaw)
+
+
+def metrics_must_add_up(job: Job, split: str, metrics: Metrics) -> bool:
+    """Whether the split is scored in parts. The loss as a metric is never refused for that."""
+    in_parts = job.world.size > 1 or len(job.evaluation_spans(split)) > 1
+    return in_parts and not isinstance(metrics, LossAsMetric)
 
 
 def _few_rows(job: Job, feed: Feed) -> int:
