@@ -125,3 +125,23 @@ def test_sparse_late_and_unsaved_buffers_go_on_after_a_resume(tmp_path):
     stopped, unbroken = stopped_and_unbroken(tmp_path, dataclasses.replace(toys.mlp(), model=Growing))
     assert_close(stopped, unbroken, rtol=0, atol=0)
     assert "steps" not in stopped  # So the file still fits `load_state_dict`.
+
+
+class Tracking(nn.Linear):
+    running_loss = 0.0
+
+    def get_extra_state(self):
+        return self.running_loss
+
+    def set_extra_state(self, state):
+        self.running_loss = state
+
+
+def test_extra_state_may_hold_a_number_that_a_split_loss_has_read(tmp_path):
+    def loss(model, batch):
+        value = toys.cross_entropy(model, batch).mean()
+        model.running_loss = 0.9 * model.running_loss + 0.1 * value.item()
+        return value
+
+    workload = dataclasses.replace(toys.mlp(), model=lambda: Tracking(6, 3, dtype=torch.float64), loss=loss)
+    assert_close(*stopped_and_unbroken(tmp_path, workload, micro_batch_size=24), rtol=0, atol=0)

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save, save_file
 from torch import Tensor
 
+from rampup.engine.torch.followed_numbers import Followed
 from rampup.errors import InputError, RunError, require_format
 from rampup.runs.files import cannot_write, replacing
 
@@ -117,6 +118,8 @@ def _encode(node: Any, tensors: dict[str, Tensor] | None) -> Any:
     kind = type(node)
     if node is None or kind in (bool, int, float, str):
         return node
+    if isinstance(node, Followed):
+        return node.plain
     if isinstance(node, Tensor) and not node.is_quantized:
         return None if tensors is None else _encode_tensor(node.detach(), tensors)
     if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "biufcmMSU" and not np.ma.isMaskedArray(node):
