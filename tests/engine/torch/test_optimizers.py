@@ -121,6 +121,16 @@ def test_a_loss_with_parameters_that_no_optimizer_has_is_refused(tmp_path):
         rampup.train(workload, out=tmp_path, quiet=True)
 
 
+def test_a_teacher_in_eval_mode_may_stay_outside_the_model(tmp_path):
+    teacher = toys.network().double().eval()
+
+    def loss(model, batch):
+        return (model(batch["x"]) - teacher(batch["x"])).square().mean(1)
+
+    workload = dataclasses.replace(toys.mlp(), loss=loss)
+    assert rampup.train(workload, out=tmp_path, quiet=True, epochs=1)["status"] == "completed"
+
+
 def test_a_rate_that_a_hook_sets_is_not_overwritten():
     optimizer = optim.SGD([torch.ones(1, requires_grad=True)], 1.0)
     (rates := Rates(optimizer)).scale(0.5)

@@ -1,5 +1,6 @@
 """Parameters that the loss uses but the model does not hold, which only a real step shows."""
 
+import gc
 import weakref
 from collections.abc import Iterable
 
@@ -18,10 +19,19 @@ def parameters_behind(loss: Tensor) -> list[weakref.ref[nn.Parameter]]:
 def require_inside(used: Iterable[weakref.ref[nn.Parameter]], module: nn.Module) -> None:
     """Refuses a parameter that the recipe's optimizer does not know of, and so would never train."""
     inside = {id(parameter) for parameter in module.parameters()}
-    for reference in used:
-        if (parameter := reference()) is not None and id(parameter) not in inside:
+    outside = [each for reference in used if (each := reference()) is not None and id(each) not in inside]
+    fixed = _in_eval_mode() if outside else set()
+    for parameter in outside:
+        if id(parameter) not in fixed:
             raise InputError(
                 f"The loss uses parameters outside the model, one of shape {tuple(parameter.shape)}, which the "
                 f"optimizer would not train. {IN_THE_MODULE} If they are meant to stay fixed, call "
                 ".requires_grad_(False) on them."
             )
+
+
+def _in_eval_mode() -> set[int]:
+    """The ids of the parameters of all modules in eval mode, such as a teacher, which nobody means to train."""
+    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    resting = [module for module in modules if not vars(module).get("training", True)]
+    return {id(parameter) for module in resting for parameter in module.parameters(recurse=False)}
