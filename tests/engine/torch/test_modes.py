@@ -25,6 +25,18 @@ def test_a_pretrained_part_with_dropout_is_in_training_mode_if_it_is_trained(tra
     assert model[0][1].training is trained
 
 
+class Backbone(nn.Sequential):
+    @classmethod
+    def from_pretrained(cls):
+        return cls(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval()
+
+
+def test_a_pretrained_part_without_dropout_trains_its_batch_norm():
+    model = nn.Sequential(Backbone.from_pretrained(), nn.Linear(2, 2))
+    Modes(model).train()
+    assert model[0][1].training
+
+
 class Doubling(nn.Linear):
     """Holds twice its weight in eval mode."""
 

@@ -54,10 +54,11 @@ def _train(model: nn.Module, frozen: set[nn.Module]) -> None:
 
 
 def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Not a part with dropout and weights to train: that is in eval mode because `from_pretrained` leaves it so."""
+    """Not a pretrained part with weights to train: that is in eval mode because `from_pretrained` leaves it so."""
     if not module.training:
         wholly = not any(each.training for each in module.modules())
-        if wholly and has_dropout(module) and any(each.requires_grad for each in module.parameters()):
+        pretrained = hasattr(module, "from_pretrained") or has_dropout(module)
+        if wholly and pretrained and any(each.requires_grad for each in module.parameters()):
             return
         yield module
     for child in module.children():
