@@ -122,7 +122,12 @@ def twice_recomputed():
     return nn.Sequential(shared, shared)
 
 
+def instance_norm():
+    return nn.Sequential(nn.Unflatten(1, (1, WIDTH)), nn.InstanceNorm1d(1, track_running_stats=True), nn.Flatten())
+
+
 NORMS = {
+    "instance norm": instance_norm,
     "batch norm": lambda: nn.BatchNorm1d(WIDTH),
     "cumulative norm": lambda: nn.BatchNorm1d(WIDTH, momentum=None, affine=False),
     "sync norm": lambda: nn.SyncBatchNorm(WIDTH),

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from rampup.engine.job import Job
 from rampup.engine.torch.attributes import replaced
@@ -23,6 +24,7 @@ from rampup.errors import InputError
 
 _NATIVE, _FUNCTIONAL = torch.batch_norm, F.batch_norm
 _UNCOMPILED = torch.compiler.disable(_FUNCTIONAL)
+_INSTANCE_NORM = F.instance_norm
 _LOCAL = "or accept the statistics of each part with --set batch_norm=local."
 
 
@@ -70,7 +72,9 @@ class BatchNorms:
         self._job, self._model, self._device = job, model, device
         self._splits_steps = splits_steps(job)
         self._over_ranks = job.recipe.batch_norm == "synced" and job.world.size > 1
-        self._norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+        tracking = [each for each in model.modules() if isinstance(each, _InstanceNorm) and each.track_running_stats]
+        self._tracks_instances = bool(tracking)
+        self._norms = [*(module for module in model.modules() if isinstance(module, _BatchNorm)), *tracking]
         self._keras_norms = _keras_norms(model)
         self._in_parts, self._counts = False, True  # of the current call
         self._exchanged: list[Tensor] = []  # its statistics, as far as they have gradients
@@ -137,10 +141,11 @@ class BatchNorms:
         ]
         if self._job.recipe.compile or self._job.recipe.cuda_graphs:
             changes.append((F, "batch_norm", _outside_the_graph))
-        for kind in (
-            {type(layer) for layer in self._keras_norms} if self._job.world.size > 1 or self._splits_steps else ()
-        ):
-            changes.append((kind, "_moments", lambda *arguments: self._keras_moments(*arguments)))
+        if self._job.world.size > 1 or self._splits_steps:
+            for kind in {type(layer) for layer in self._keras_norms}:
+                changes.append((kind, "_moments", lambda *arguments: self._keras_moments(*arguments)))
+            if self._tracks_instances:
+                changes.append((F, "instance_norm", torch.compiler.disable(self._instance_norm)))
         return changes
 
     def _batch_norm(
@@ -180,6 +185,25 @@ class BatchNorms:
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - (mean - origin) * scale
         return (values * scale.view(by_channel) + shift.view(by_channel)).to(input.dtype)
+
+    def _instance_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None = None,
+        running_var: Tensor | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        use_input_stats: bool = True,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        """`F.instance_norm`. Its running statistics move by a mean over rows, so the ranks' can be averaged."""
+        output = _INSTANCE_NORM(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+        if use_input_stats and running_mean is not None and running_var is not None:
+            counts = self._counts_by_rank(self._places.get(id(weight), 0), input.shape[1], len(input))
+            for statistic in (running_mean, running_var):
+                dist.all_reduce(statistic.data.mul_(counts[self._job.world.rank] / sum(counts)), group=self._group)
+        return output
 
     def _keras_moments(self, layer: Any, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         values = values.movedim(layer.axis, -1)
