@@ -108,6 +108,8 @@ ADDABLE = {
     "tokens": over_tokens,
     "smoothed tokens": partial(over_tokens, label_smoothing=0.2),
     "tokens and a penalty": lambda m, b: over_tokens(m, b) + penalty(m),
+    "a penalty over a fixed number": lambda m, b: (each_row(m, b).mean() + penalty(m) / 3) / 2,
+    "logged, with a fixed table": lambda m, b: (b["y"].tolist(), (each_row(m, b) * CLASS_WEIGHTS[b["y"]]).mean())[1],
     "selection": lambda m, b: each_row(m, b)[b["keep"]].mean(),
     "mse of a selection": lambda m, b: F.mse_loss(m(b["x"])[b["keep"]], b["target"][b["keep"]]),
     "weighted l1": lambda m, b: F.l1_loss(m(b["x"]), b["target"], weight=b["target"].abs()),
@@ -136,7 +138,15 @@ ADDABLE = {
     "own gradient": lambda m, b: Reversed.apply(each_row(m, b).mean()),
 }
 
+
+def counted_by_numpy(batch):
+    return torch.from_numpy(1 / (1 + np.bincount(batch["y"].numpy(), minlength=3)))
+
+
 NOT_ADDABLE = {
+    "weights from NumPy": lambda m, b: F.cross_entropy(m(b["x"]), b["y"], counted_by_numpy(b)),
+    "a table from NumPy": lambda m, b: (each_row(m, b) * counted_by_numpy(b)[b["y"]]).mean(),
+    "chosen by a count": lambda m, b: (each_row(m, b) * torch.where(b["keep"], 1.0 + int(b["y"].sum()), 1.0)).mean(),
     "sum": lambda m, b: each_row(m, b).sum(),
     "noisy sum": lambda m, b: F.cross_entropy(m(b["x"] + torch.randn_like(b["x"])), b["y"], reduction="sum"),
     "mean and sum": lambda m, b: each_row(m, b).mean() + 1e-9 * errors(m, b).sum(),
@@ -321,6 +331,8 @@ def noisy(model, batch):
     ("loss", "message"),
     [
         ("noisy sum", r'adds up the rows in cross_entropy\(reduction="sum"\).*one value per row'),
+        (lambda m, b: each_row(m, b).mean() + 1e-6 * penalty(m) / len(b["y"]), "changes with the batch's size"),
+        (lambda m, b: (each_row(m, b).sum() + 1e-6 * penalty(m)) / len(b["y"]), "changes with the batch's size"),
         ("root", "applies sqrt to what mean has reduced"),
         (lambda m, b: noisy(m, b) * len(b["y"]), "changes with the batch's size"),
         (lambda m, b: (each_row(m, b) * torch.rand(len(b["y"]))).sum() / 4, "divide by their number|batch's size"),

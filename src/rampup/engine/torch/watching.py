@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from rampup.engine.scalars import Form, Scalar
 from rampup.engine.torch import reductions, row_axis, torch_losses
 from rampup.engine.torch.followed_numbers import Followed, followed
 from rampup.engine.torch.forms import as_number, is_scalar
+from rampup.engine.torch.reduced_rules import ARITHMETIC, CASTS, MEANS, SUMS, ReducedRules, summed, with_own_gradient
 from rampup.engine.torch.reductions import Reduced, Term, precise
 from rampup.engine.torch.row_axis import Call, Mixed, Operand, Rows
 
@@ -30,15 +30,7 @@ class Drawn:
 
 Known = Rows | Reduced | Mixed | Drawn | None  # None does not depend on the rows.
 
-_SUMS = {"sum", "nansum", "count_nonzero"}
-_MEANS = {"mean", "nanmean"}
-_ARITHMETIC = {"add", "sub", "subtract", "rsub", "mul", "multiply", "div", "divide", "true_divide", "rdiv", "neg"}
-_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "cpu", "cuda"}
-_COPIES = {"clone", "contiguous", "requires_grad", "as_tensor", "nan_to_num"}
-_DETACHED = {"detach", "data", "tensor"}
-_LINEAR = {"sum", "mean", "view", "reshape", "flatten", "squeeze", "unsqueeze", "getitem"}
-_CLAMPS = {"clamp", "clip", "clamp_min", "maximum", "max"}
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_DIVISIONS = {"div", "divide", "true_divide", "truediv"}
 _SIZES = {"len", "size", "shape", "numel", "nelement"}
 _NUMBERS = {"item", "float", "int", "index", "bool", "is_nonzero", "equal", "allclose", "contains"}
 _ARRAYS = {"numpy", "array", "tolist", "dlpack"}
@@ -67,7 +59,7 @@ class Watch(TorchFunctionMode):
         self._counts: list[Tensor | float] = []  # sizes and sums that the code has read, and may divide by
         self._floats: list[tuple[float, Reduced | Mixed]] = []  # what `float()` and `item()` have returned
         self._counted = False  # A number that depends on the rows has reached Python.
-        self._later_numbers: set[float] = set()  # those that Python has then applied to the rows
+        self._later_numbers: set[float] = set()  # those that it has then used, and what a penalty is divided by
         self._measured = False  # The code has read the size of a tensor of rows.
         self._lost = False  # Values of the rows have gone to NumPy or into lists.
         self._opaque = False  # The batch holds more than tensors.
@@ -157,6 +149,11 @@ class Watch(TorchFunctionMode):
             return self._read(call, inputs[0], result) if inputs else result
         if self._counted and outputs[0].is_floating_point():
             self._note_numbers(call, inputs)
+        if self._lost and (weights := self._class_weights(call)) is not None:
+            places = torch.arange(1, len(weights) + 1, device=weights.device)
+            self._later_numbers.add(float((precise(weights) * places).sum()))  # a checksum
+        if self._divides_a_penalty(call):
+            self._later_numbers.add(call.args[1])
         if before is not None:
             self._note(before, self._known(args[0]))
             call.args = (before, *args[1:])
@@ -173,11 +170,32 @@ class Watch(TorchFunctionMode):
 
     def _note_numbers(self, call: Call, inputs: Sequence[tuple[Any, Known]]) -> None:
         """Keeps numbers that may have been worked out from the rows, such as a weight for the batch's rare class."""
-        scales_rows = call.name in _ARITHMETIC and any(isinstance(known, Rows) for _, known in inputs)
+        scales = call.name in ARITHMETIC or call.name == "where"
+        scales_rows = scales and any(isinstance(known, Rows) for _, known in inputs)
         if scales_rows or call.name in _FROM_PYTHON:
             for argument in call.args:
                 numbers = argument if isinstance(argument, list | tuple) else [argument]
                 self._later_numbers.update(each for each in numbers if type(each) in (int, float, np.float64))
+
+    def _class_weights(self, call: Call) -> Tensor | None:
+        """A loss's weights by class, or a table that the rows look theirs up in. NumPy may have counted the classes."""
+        if call.name == "getitem":
+            weights, index = call.args
+            is_look_up = isinstance(self._known(index), Rows) and index.dtype != torch.bool
+            if not is_look_up or self._known(weights) not in (None, Rows(None)):
+                return None
+        else:
+            weights = call.kwargs.get("weight" if call.name in ("cross_entropy", "nll_loss") else "pos_weight")
+        is_table = isinstance(weights, Tensor) and weights.ndim == 1 and weights.is_floating_point()
+        return weights if is_table and not weights.requires_grad else None
+
+    def _divides_a_penalty(self, call: Call) -> bool:
+        """As in `penalty / len(y)`, which would count once for each part. The parts must agree on that number."""
+        if call.name not in _DIVISIONS or len(call.args) < 2 or type(call.args[1]) not in (int, float):
+            return False
+        known = self._known(call.first)
+        penalty = known.constant if isinstance(known, Reduced) else call.first if known is None else None
+        return isinstance(penalty, Tensor) and penalty.ndim == 0 and penalty.requires_grad
 
     def _note(self, tensor: Tensor, known: Known) -> None:
         grad_fn = tensor.grad_fn if isinstance(known, Reduced) else None
@@ -192,7 +210,7 @@ class Watch(TorchFunctionMode):
         if entry is None or entry.tensor() is not value:
             return self._unseen(value)
         if isinstance(entry.known, Reduced) and value.grad_fn is not entry.grad_fn:
-            return _with_own_gradient(entry.known, value)
+            return with_own_gradient(entry.known, value)
         return entry.known
 
     def _unseen(self, tensor: Tensor) -> Known:
@@ -245,7 +263,7 @@ class Watch(TorchFunctionMode):
         if name in _OF_A_SIZE or (name.startswith("new") and name != "new_tensor"):
             self._leaked |= name in _OF_A_SIZE  # as in `torch.arange(lengths.max())`
             return self._made(call, output)
-        if name in _CASTS | _TO_A_SIZE:  # Further tensors only lend their type, or give a size.
+        if name in CASTS | _TO_A_SIZE:  # Further tensors only lend their type, or give a size.
             inputs = [(each, known) for each, known in inputs if each is call.first]
         if name.endswith("_like"):
             return next((known for _, known in inputs if isinstance(known, Rows | Drawn)), None)
@@ -268,12 +286,12 @@ class Watch(TorchFunctionMode):
             return None if is_statistic else Rows(None)
         if reduced:
             with _apart_from_checkpoints():
-                return self._from_reduced(call, reduced, output)
+                return ReducedRules(self._known, self._counts).after(call, reduced, output)
         if any(isinstance(known, Drawn) for _, known in inputs):
             if name == "sum" and output.ndim == 0 and call.first.shape[:1] == (self._rows,):
                 return Reduced((Term(name, precise(output)),))
             return Drawn() if output.ndim else None
-        return inputs[0][1] if inputs and name in _CASTS else None
+        return inputs[0][1] if inputs and name in CASTS else None
 
     def _from_rows(
         self, func: Callable[..., Any], call: Call, operands: list[Operand], output: Tensor, number: int
@@ -288,11 +306,11 @@ class Watch(TorchFunctionMode):
             with _apart_from_checkpoints():
                 if term := torch_losses.term_of(func, call, output, first.rows):
                     return Reduced((term,))
-        if name in _SUMS | _MEANS:
+        if name in SUMS | MEANS:
             axes = row_axis.reduced_axes(call, first.tensor.ndim) or []
             if row_axis.covers_rows(axes, first):
                 with _apart_from_checkpoints():
-                    return _summed(name, first, axes, output)
+                    return summed(name, first, axes, output)
         if name in _SCATTERS and first.tensor is not call.first:
             dim = call.argument(1, "dim")
             if output.shape[dim if isinstance(dim, int) else 0] not in self._lengths:
@@ -301,97 +319,6 @@ class Watch(TorchFunctionMode):
             whole = next((each.rows for each in operands if each.tensor is call.first), None)
             return whole or Rows(None, uneven=self._rows not in output.shape)
         return row_axis.after(call, operands, output, number, self._rows)
-
-    def _from_reduced(self, call: Call, reduced: list[Reduced], output: Tensor) -> Reduced | Mixed:
-        name = call.name
-        refusal = reductions.not_linear(name, *reduced)
-        if name in ("stack", "cat"):
-            return refusal if any(each.least for each in reduced) else self._joined(call)
-        if name == "where" and self._known(call.first) is None and call.first.numel() == 1 and len(call.args) == 3:
-            return self._operand(call.args[1 if call.first else 2])  # as in Keras's `divide_no_nan`
-        value = self._operand(call.first)
-        rounds = name in _CASTS and not output.is_floating_point() and call.first.is_floating_point()
-        if name in _CASTS | _COPIES and value.terms and not rounds:
-            return value
-        if name in _DETACHED and value.terms:
-            return value.mapped(Tensor.detach)
-        if name in _ARITHMETIC:
-            return self._calculated(call, value) or refusal
-        if name in _COMPARISONS and value.is_sum and output.numel() == 1:
-            self._counts.append(precise(call.first.detach()))  # Python's `max(count, 1)`
-        if name in _CLAMPS and value.is_sum and not value.number:
-            least = self._operand(call.argument(1, "min", "other", default=0))
-            if least.is_number and 0 < least.number <= 1 and call.argument(2, "max") is None:
-                return dataclasses.replace(value, least=least.number)
-        if name in _LINEAR and len(reduced) == 1 and value.terms and not value.least:
-            method = getattr(Tensor, "__getitem__" if name == "getitem" else name)
-            return _linear(value, call.first, lambda total: method(total, *call.args[1:], **call.kwargs))
-        return refusal
-
-    def _calculated(self, call: Call, one: Reduced) -> Reduced | Mixed | None:
-        name = call.name
-        other = self._operand(-1 if name == "neg" else call.argument(1, "other"))
-        if name in ("rsub", "rdiv"):
-            one, other = other, one
-        divides = "div" in name
-        if one.least or (other.least and not divides) or call.kwargs.get("rounding_mode"):
-            return None
-        if divides:
-            return reductions.divided(one, other)
-        if name in ("mul", "multiply", "neg"):
-            return reductions.multiplied(one, other)
-        factor = call.kwargs.get("alpha", 1) * (1 if name == "add" else -1)
-        return reductions.added(one, other if factor == 1 else reductions.scaled(other, factor))
-
-    def _joined(self, call: Call) -> Reduced:
-        """`stack` or `cat`, as the sum of each part with zeros in the place of the others."""
-        parts, join = call.first, getattr(torch, call.name)
-        zeros = [torch.zeros_like(part, dtype=torch.float64) for part in parts]
-
-        def placed(place: int) -> Callable[[Tensor], Tensor]:
-            return lambda total: join([*zeros[:place], total, *zeros[place + 1 :]], *call.args[1:], **call.kwargs)
-
-        return reduce(reductions.added, (_linear(self._operand(each), each, placed(n)) for n, each in enumerate(parts)))
-
-    def _operand(self, value: Any) -> Reduced:
-        known = self._known(value)
-        if isinstance(known, Reduced):
-            return known if torch.is_grad_enabled() else known.mapped(Tensor.detach)
-        return Reduced(constant=precise(value)) if isinstance(value, Tensor) else Reduced(number=float(value))
-
-
-def _summed(name: str, operand: Operand, axes: list[int], output: Tensor) -> Reduced | Mixed:
-    values = operand.tensor
-    if name in _SUMS:
-        return Reduced((Term(name, precise(output)),))
-    if name == "nanmean":
-        if output.numel() > 1:
-            return Mixed("takes several nanmeans over the rows at once")
-        total = values.nansum(dtype=torch.float64).reshape(output.shape)
-        return Reduced((Term(name, total, (~values.isnan()).sum(dtype=torch.float64)),))
-    count = math.prod(values.shape[axis] for axis in axes)
-    total = precise(output) * count if count else precise(values.sum(axes)).reshape(output.shape)
-    return Reduced((Term(name, total, count, by_rows=not operand.rows.uneven),))
-
-
-def _linear(value: Reduced, tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Reduced:
-    """`function(tensor)`, for a linear function and the tensor that `value` describes."""
-    if value.number:
-        number = Reduced(constant=torch.full_like(tensor, value.number, dtype=torch.float64))
-        value = reductions.added(dataclasses.replace(value, number=0), number)
-    return value.mapped(lambda total: function(total.to(tensor.device).expand(tensor.shape).contiguous()))
-
-
-def _with_own_gradient(value: Reduced, tensor: Tensor) -> Reduced | Mixed:
-    """The output of a custom autograd function, whose gradient the totals from inside it do not have."""
-    if len(value.terms) == 1 and value.constant is None and not value.number:
-        (term,) = value.terms
-        if isinstance(term.weight, int) and term.weight:
-            return Reduced((dataclasses.replace(term, total=precise(tensor) * term.weight, factor=1),))
-        if term.weight is None and all(term.divisors):
-            total = precise(tensor) * math.prod(term.divisors)
-            return Reduced((dataclasses.replace(term, total=total, factor=1),))
-    return Mixed("is reduced inside a custom autograd function")
 
 
 def _apart_from_checkpoints() -> torch.autograd.graph.saved_tensors_hooks:
