@@ -1,6 +1,7 @@
 """Changed work is never reused, and moved work is."""
 
 import json
+import os
 import shutil
 from functools import partial
 
@@ -14,6 +15,7 @@ from torch import nn
 import rampup
 from rampup import InputError
 from rampup.runs.modules import module_digests
+from rampup.runs.spec import OBJECT, RunSpec
 
 pytestmark = pytest.mark.usefixtures("shared_launcher")
 
@@ -117,6 +119,33 @@ def test_predict_follows_a_moved_project_and_refuses_changed_code(project, tmp_p
     edit(moved / "parts/layers.py", "Tanh", "ReLU")
     with pytest.raises(InputError, match=r"parts\.layers.*--same-code"):
         rampup.predict(moved / "run", out=tmp_path / "again.parquet", quiet=True)
+
+
+def test_a_configuration_file_counts_and_a_cache_that_loading_makes_does_not(project):
+    loading = "import json\nHERE = Path(__file__).parent\nPOWER = json.loads((HERE / 'config.json').read_text())\n"
+    loading += "cache = HERE / 'words.json'\ncache.read_text() if cache.exists() else cache.write_text('[]')\n"
+    edit(project / "model.py", "def workload", loading + "def workload")
+    (project / "config.json").write_text("2")
+    train(project, max_steps=1)
+    assert train(project, max_steps=2)["resumed_from_step"] == 1
+    (project / "config.json").write_text("4")
+    with pytest.raises(InputError, match=r"the configuration in config\.json"):
+        train(project)
+
+
+def test_an_option_may_name_a_file_that_the_run_makes(project, monkeypatch):
+    edit(project / "model.py", "table: Path | None = None", "table: str = '', log: str = ''")
+    monkeypatch.chdir(project)
+    train(project, max_steps=1, log="losses.txt")
+    (project / "losses.txt").write_text("0.5")
+    assert train(project, log="losses.txt")["resumed_from_step"] == 1
+
+
+def test_a_format_1_spec_with_a_token_or_of_an_object_asks_for_the_same(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    now = RunSpec(workload="/new/model.py", options={"hf_token": "${RAMPUP_SECRET_HF_TOKEN}"})
+    assert now.conflict(RunSpec(format=1, workload="/old/model.py", options={"hf_token": "made-up-1234"})) == ""
+    assert now.replace(options={}).conflict(RunSpec(format=1, workload=OBJECT)) == ""
 
 
 def test_what_only_predict_uses_is_no_part_of_the_code(project):
@@ -231,3 +260,17 @@ def test_an_objects_changed_function_is_noticed(tmp_path, other):
     resumed(tmp_path, rows, max_steps=1)
     with pytest.raises(InputError, match="the workload's code has changed"):
         resumed(tmp_path, rows, other)
+
+
+def test_an_objects_changed_entry_of_a_dict_is_noticed(tmp_path):
+    rows, settings = SOURCES["array"](np.arange(200.0)), {"factor": 0.5, "note": "first"}
+
+    def loss(model, batch):
+        return squared(model, batch, settings["factor"])
+
+    resumed(tmp_path, rows, loss, max_steps=1)
+    settings |= {"note": "second"}
+    assert resumed(tmp_path, rows, loss, max_steps=2) == 1
+    settings |= {"factor": 0.25}
+    with pytest.raises(InputError, match="the workload's code has changed"):
+        resumed(tmp_path, rows, loss)

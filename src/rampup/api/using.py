@@ -16,6 +16,7 @@ from rampup.runs.folder import RunFolder
 from rampup.runs.results import Exported, Predictions, Result
 from rampup.runs.spec import OBJECT, RunSpec, split_reference
 from rampup.runs.tables import ENDINGS
+from rampup.secrets import hidden
 from rampup.workload import Workload
 
 FORMATS = ("onnx", "torch", "triton", "jax")
@@ -114,7 +115,7 @@ def _spec(run: PathLike, workload: Workload | PathLike | None, changes: dict[str
     if given.auto_batch:
         raise InputError("auto picks a batch size for training. Give --batch-size a number.")
     options = {name: trained.where_now(value, folder.path) for name, value in trained.options.items()}
-    kept = {"data": data, "seed": trained.seed, "options": options | given.options}
+    kept = {"data": data, "seed": trained.seed, "options": hidden("options", options) | given.options}
     if isinstance(workload, Workload):
         kept |= {"data": None, "options": given.options}
     return given.replace(**kept, hold_back=trained.hold_back, score="valid", init_from=str(folder.path))

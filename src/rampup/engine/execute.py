@@ -10,6 +10,7 @@ from rampup.engine.doctor import examine
 from rampup.engine.exporting import export
 from rampup.engine.frameworks import framework_of
 from rampup.engine.identity import identity_as_loaded
+from rampup.engine.identity.configuration import watching_files
 from rampup.engine.job import open_job
 from rampup.engine.predicting import predict
 from rampup.engine.probing import probe
@@ -57,7 +58,8 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
         for name, value in _BEFORE_LOADING.items():
             os.environ.setdefault(name, value)
         seed_all(0)  # An unseeded split of the data then comes out the same on every rank and in every run.
-        loaded = load_workload(spec, given)
+        with watching_files() as opened:
+            loaded = load_workload(spec, given)
         workload = loaded.workload
         recipe = choose_recipe(spec, workload)
         pulse.set_limit(recipe.stall_seconds)
@@ -72,7 +74,7 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
             if len(set(ranks.gather(job.fingerprint()))) > 1:
                 raise InputError("The ranks built different data. Seed whatever makes or splits the workload's rows.")
             if spec.kind != "trace":  # A check is never reused.
-                identity = identity_as_loaded(job, loaded) if world.rank == 0 else job.identity
+                identity = identity_as_loaded(job, loaded, opened) if world.rank == 0 else job.identity
                 job = dataclasses.replace(job, identity=ranks.gather(identity)[0])
             if spec.auto_batch:
                 choice = choose_batch(job, ranks)

@@ -1,5 +1,6 @@
 """What makes two runs the same work. Everything that reuses earlier work asks `difference`."""
 
+from pathlib import Path
 from typing import Any
 
 from rampup.recipe import Recipe
@@ -41,7 +42,8 @@ class Identity(Record):
     options: Options | None = None
     shapes: str | None = None  # a digest of the parameters' names and shapes
     data: dict[str, str] | None = None  # by split, a digest of the content
-    folders: dict[str, str] | None = None  # digests of folders that rows come from, and that may hold more
+    folders: dict[str, str] | None = None  # digests of files and folders that rows come from, and that may hold more
+    configuration: dict[str, str] | None = None  # by name, digests of the configuration files that loading reads
     initial_weights: str | None = None  # a digest, or "" without `init_from`
     recipe: Recipe | None = None
     seed: int | None = None
@@ -86,10 +88,12 @@ def difference(earlier: Identity, now: Identity, same_code: bool = False) -> str
         return "the model's parameters have changed in name or shape"
     if same_code:
         return None
-    if differs("folders"):
-        return f"the data in {_differing(earlier.folders or {}, now.folders or {})[0]} has changed{_HARMLESS}"
+    if place := _differing_in_both(earlier.folders, now.folders):
+        return f"the data in {place} has changed{_HARMLESS}"
     if file := _changed_file(earlier.options, now.options):
         return f"the file that {file} names has changed{_HARMLESS}"
+    if file := _differing_in_both(earlier.configuration, now.configuration):
+        return f"the configuration in {file} has changed{_HARMLESS}"
     if earlier.modules is not None and now.modules is not None:
         names = [name or "the workload's file" for name in _differing(earlier.modules, now.modules)]
         return f"the code in {', '.join(names)} has changed{_HARMLESS}" if names else None
@@ -98,6 +102,11 @@ def difference(earlier: Identity, now: Identity, same_code: bool = False) -> str
 
 def _differing(earlier: dict[str, str], now: dict[str, str]) -> list[str]:
     return [name for name in earlier | now if earlier.get(name) != now.get(name)]
+
+
+def _differing_in_both(earlier: dict[str, str] | None, now: dict[str, str] | None) -> str | None:
+    """A file that only one of them read is a cache or a marker, of which the other had none."""
+    return next((name for name, digest in (earlier or {}).items() if (now or {}).get(name, digest) != digest), None)
 
 
 def _changed_recipe(earlier: Identity, now: Identity) -> str | None:
@@ -113,7 +122,12 @@ def _changed_options(earlier: Options | None, now: Options | None) -> str | None
         return None
     had = {name: earlier.value(name) for name in earlier.given | now.given if earlier.value(name) != now.value(name)}
     for name in earlier.files.keys() ^ now.files.keys():
-        had[name] = earlier.files[name].name if name in earlier.files else earlier.value(name)
+        with_file, without = (earlier, now) if name in earlier.files else (now, earlier)
+        # The run itself may have made the file. A default has no name.
+        if with_file.files[name].name == Path(str(without.given.get(name, ""))).name:
+            had.pop(name, None)
+        else:
+            had[name] = earlier.files[name].name if name in earlier.files else earlier.value(name)
     return f"the options have changed: it had {settings_text(had)}" if had else None
 
 
@@ -122,7 +136,7 @@ def _changed_file(earlier: Options | None, now: Options | None) -> str | None:
     if earlier is None or now is None:
         return None
     for option, then in earlier.files.items():
-        today = now.files[option]
+        today = now.files.get(option, then)
         same = then.content == today.content if then.content and today.content else then.name == today.name
         if not same:
             return option

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rampup.runs.files import Stored
 from rampup.runs.identity import FREE_ON_RESUME
-from rampup.secrets import REFERENCE
+from rampup.secrets import REFERENCE, hidden
 
 
 class RunSpec(Stored):
@@ -90,13 +90,15 @@ class RunSpec(Stored):
     def conflict(self, other: "RunSpec") -> str:
         """What `other` asks for and this spec does not, as far as shows without loading the workload."""
         ours, theirs = self._asked(), other._asked()
+        if other.workload == OBJECT and split_reference(self.workload)[0]:  # The object may have come from that file.
+            theirs["workload"] = ours["workload"]
         differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         return ", ".join(f"{name}={theirs[name]}" if name in theirs else f"no {name}" for name in differing)
 
     def _asked(self) -> dict[str, Any]:
         recipe = self.recipe if isinstance(self.recipe, dict) else {"recipe": self.recipe}
         asked = {"workload": self.workload, "data": self.data, "init_from": self.init_from, "seed": self.seed}
-        asked |= {"auto_batch": self.auto_batch, **self.options, **recipe, **self.settings}
+        asked |= {"auto_batch": self.auto_batch, **hidden("options", self.options), **recipe, **self.settings}
         return {
             name: _plain(value) for name, value in asked.items() if name not in FREE_ON_RESUME and value is not None
         }

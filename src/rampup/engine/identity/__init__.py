@@ -1,6 +1,7 @@
 """Takes the identity of the work that a rank was given."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from rampup.datasets.cache import content_digest
 from rampup.engine.backend import Backend
+from rampup.engine.identity.configuration import Opened, configuration_digests
 from rampup.engine.identity.content import data_digests
 from rampup.engine.identity.functions import functions_digest
 from rampup.engine.job import Job
@@ -20,7 +22,7 @@ from rampup.runs.spec import OBJECT, split_reference
 from rampup.secrets import REFERENCE, hidden
 
 
-def identity_as_loaded(job: Job, loaded: Loaded) -> Identity:
+def identity_as_loaded(job: Job, loaded: Loaded, opened: Opened) -> Identity:
     """The parts that need no model. It reads all the data once."""
     spec = job.spec
     file, name = split_reference(spec.workload)
@@ -34,6 +36,7 @@ def identity_as_loaded(job: Job, loaded: Loaded) -> Identity:
         options=None if spec.workload == OBJECT else _options(loaded.arguments, loaded.defaults),
         data=digests["data"],
         folders=digests["folders"],
+        configuration=configuration_digests(opened, loaded.file) if loaded.file else None,
         initial_weights=content_digest(RunFolder(Path(spec.init_from)).model) if spec.init_from else "",
         file_bytes=hashlib.sha256(file.read_bytes()).hexdigest() if file else None,
     )
@@ -60,7 +63,8 @@ def _options(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> Optio
         if _is_path(value):
             path = Path(value)
             file_name = "" if value == defaults.get(name) else path.name  # A default may be the project's own folder.
-            files[name] = NamedFile(name=file_name, content=content_digest(path) if path.is_file() else None)
+            content = content_digest(path) if os.path.isfile(path) else None  # noqa: PTH113
+            files[name] = NamedFile(name=file_name, content=content)
         elif name in defaults and (name not in arguments or _stored(name, value) == _stored(name, defaults[name])):
             usual[name] = _stored(name, value)
         else:
@@ -72,7 +76,8 @@ def _is_path(value: Any) -> bool:
     if not isinstance(value, str):
         return isinstance(value, Path)
     path = Path(value)
-    return len(path.name) < 256 and (path.is_absolute() or (bool(path.suffix) and path.is_file()))
+    is_path_like = bool(path.suffix) or len(path.parts) > 1
+    return path.is_absolute() or (is_path_like and os.path.exists(value))  # noqa: PTH110
 
 
 def _stored(name: str, value: Any) -> Any:

@@ -2,12 +2,18 @@
 
 import glob
 import hashlib
+import inspect
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import cache, cached_property
 from numbers import Number
 from pathlib import Path
-from types import FunctionType
-from typing import Any
+from types import FunctionType, NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +23,17 @@ from rampup.data.parquet.source import Parquet
 from rampup.data.ragged import Ragged
 from rampup.data.sources import Arrays, Items, Source
 from rampup.datasets.cache import files_digest
-from rampup.engine.identity.functions import captured, changed_by, function_of, is_users, names_in
+from rampup.engine.identity.functions import captured, changed_by, function_of, is_users, names_in, writes_files
 from rampup.engine.job import Job
 from rampup.runs.folder import RunFolder
 
 _CHUNK_BYTES = 2**24  # An array that is mapped from a file, or not contiguous, is copied this much at a time.
+_ARROW_ROWS = 1024  # copied at a time, so that neither chunks nor slices count
 _LONGEST_PATH = 4096  # Linux's PATH_MAX
+_PATH_LIKE = re.compile(r"/|\.\w+$")
+_ABSOLUTE = re.compile(r"/[\w.]")
+_NOT_DATA = (".py", "lock.mdb", "-lock", ".lock", ".log")  # LMDB changes its lock file when it is read.
+_ROW_READERS = ("__getitem__", "__len__")
 
 
 def data_digests(job: Job) -> dict[str, dict[str, str]]:
@@ -38,8 +49,8 @@ def data_digests(job: Job) -> dict[str, dict[str, str]]:
         content.add_source(feed.source, [workload.transform, workload.collate])
         digests[split] = content.digest()
         all_seen &= content.holds_rows
-        if content.folders:
-            folders[f"a folder that {split} reads"] = " ".join(map(_tree_digest, content.folders))
+        for name, places in content.places.items():
+            folders[f"{split}'s {name}"] = " ".join(map(_tree_digest, places))
     if workload.periods:  # A checkpoint has the digests of the period that it is in.
         digests["the periods' names"] = hashlib.sha256(repr(list(workload.periods)).encode()).hexdigest()[:16]
     if job.spec.data and not all_seen:
@@ -52,10 +63,13 @@ class _Content:
 
     def __init__(self) -> None:
         self.holds_rows = False  # Whether any arrays or files were found
-        self.folders: list[str] = []  # in which a `Dataset` finds files by names that it does not hold
+        # By the attribute or variable that names them, the files and folders from which code reads what it will.
+        self.places: dict[str, list[str]] = defaultdict(list)
         self._digest = hashlib.sha256()
         self._files: list[str] = []
         self._seen: dict[int, object] = {}
+        self._reading = cache(_reading)
+        self._is_in_row = False
 
     def digest(self) -> str:
         self._note(files_digest([Path(file) for file in dict.fromkeys(self._files)]))
@@ -70,13 +84,13 @@ class _Content:
         elif isinstance(source, Arrays):
             for name in sorted(source.columns, key=str):
                 self._note(name)
-                self._add(source.columns[name], folders=[], are_paths=False)
+                self._add(source.columns[name], folders=[], are_paths=any(makers))
         elif isinstance(source, Items):
             self._add_dataset(source.dataset)
         else:
             self._note(source.fingerprint())
-            for maker in makers:
-                self._add_captured(maker)
+        for maker in makers:
+            self._add_captured(maker)
 
     def _note(self, value: object) -> None:
         self._digest.update(repr(value).encode(errors="backslashreplace"))
@@ -94,27 +108,52 @@ class _Content:
         elif isinstance(value, Ragged):
             self._add([value.values, value.offsets], folders, are_paths)
         elif isinstance(value, list | tuple):
-            for each in value:
-                self._add(each, folders, are_paths)
+            self._add_each(value, folders, are_paths)
         elif isinstance(value, Mapping):
-            self._add([list(value.keys()), list(value.values())], folders, are_paths)
-        elif hasattr(value, "to_numpy"):  # a data frame, or a column of one
-            columns = [value[name] for name in value.columns] if hasattr(value, "columns") else [value]
+            self._add_each([*value.keys(), *value.values()], folders, are_paths)
+        elif hasattr(type(value), "to_numpy"):  # a data frame, or a column of one
+            columns = [value[name] for name in value.columns] if hasattr(type(value), "columns") else [value]
             self._add([column.to_numpy() for column in columns], folders, are_paths)
+        elif hasattr(type(value), "tocoo"):  # SciPy's sparse matrices
+            matrix = value.tocoo()
+            self._add([matrix.row, matrix.col, matrix.data], folders)
+        elif type(value).__module__.startswith("h5py") and hasattr(value, "shape"):
+            self._add([value.name, value.file.filename], folders)
+        elif type(value).__module__.startswith("PIL") and hasattr(value, "getbands"):
+            self._add(getattr(value, "filename", "") or np.asarray(value), folders)
         elif isinstance(value, FunctionType):
             self._add_captured(value)
-        elif hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__"):
+        elif all(hasattr(type(value), name) for name in _ROW_READERS):
             self._add_dataset(value)
+        elif _is_users_class(type(value)) and not self._is_in_row:  # Rows may point to each other.
+            self._add_row(value, folders)
+
+    def _add_row(self, row: Any, folders: list[str]) -> None:
+        """An object that stands for a row: its attributes, but for those that its methods change."""
+        attributes = getattr(row, "__dict__", None) or {
+            name: getattr(row, name, None) for name in getattr(row, "__slots__", ())
+        }
+        changed = self._reading(type(row), tuple(vars(type(row)))).changed
+        self._is_in_row = True
+        self._add_each([each for name, each in attributes.items() if name not in changed], folders, are_paths=True)
+        self._is_in_row = False
+
+    def _add_each(self, values: Sequence[Any], folders: list[str], are_paths: bool) -> None:
+        if set(map(type, values)) <= {int, float, bool, NoneType}:  # Lists of tokens can be very long.
+            return self._note(list(values))
+        for each in values:
+            self._add(each, folders, are_paths)
+        return None
 
     def _add_text(self, text: str, folders: list[str]) -> None:
-        could_be_file = len(text) < _LONGEST_PATH and ("." in text or os.sep in text)
-        places = [text, *(os.path.join(folder, text) for folder in folders)] if could_be_file else []  # noqa: PTH118
-        if file := next(filter(os.path.isfile, places), None):
+        if file := _file_named(text, folders):
             self._files.append(file)
             self._note(len(self._files))
             self.holds_rows = True
-        elif not text.startswith(os.sep) and text not in folders:
+        elif not _ABSOLUTE.match(text):
             self._note(text)
+        elif not os.path.isdir(text):  # noqa: PTH112
+            self._note(text.rpartition(os.sep)[2])
 
     def _add_array(self, array: Any, folders: list[str], are_paths: bool) -> None:
         if isinstance(array, torch.Tensor):
@@ -130,6 +169,9 @@ class _Content:
         if isinstance(array, np.ma.MaskedArray):
             return self._add([array.filled(), np.ma.getmaskarray(array)], folders)
         self._note(array.dtype.str)
+        if (mapped := _mapping_of(array)) is not None:  # The digest of a file is remembered.
+            self._note([mapped.offset + array.ctypes.data - mapped.ctypes.data, array.strides])
+            return self._add(mapped.filename, folders=[])
         array = np.atleast_1d(array)
         rows = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
         for start in range(0, len(array), rows):
@@ -139,8 +181,13 @@ class _Content:
     def _add_arrow(self, value: Any) -> None:
         self.holds_rows = True
         table = value if isinstance(value, pa.Table) else pa.table({"values": value})
-        for batch in table.to_batches():
-            self._digest.update(batch.serialize())
+        for column in table.flatten().columns:
+            if len(column) and isinstance(first := column[0].as_py(), str) and _file_named(first, []):
+                self._add(column.to_pylist(), folders=[])
+                continue
+            for start in range(0, len(column), _ARROW_ROWS):
+                values = pa.concat_arrays(column.slice(start, _ARROW_ROWS).chunks)
+                self._digest.update(pa.record_batch({"values": values}).serialize())
 
     def _add_dataset(self, dataset: Any) -> None:
         """What its reading of a row looks at: attributes, and arrays around its class. It may say so itself instead."""
@@ -151,48 +198,111 @@ class _Content:
             return self._note(dataset.fingerprint())
         if isinstance(dataset, list | tuple | np.ndarray | torch.Tensor):
             return self._add(dataset, folders=[])
-        methods = _reading_methods(type(dataset))
-        read = {name for method in methods for name in names_in(method.__code__)}
-        changed = {name for method in methods for name in changed_by(method)}
-        attributes = {name: value for name, value in getattr(dataset, "__dict__", {}).items() if name not in changed}
-        paths = {name: os.fspath(each) for name, each in attributes.items() if isinstance(each, str | os.PathLike)}
-        folders = list(filter(os.path.isdir, paths.values()))
+        return self._add_attributes(dataset, _ROW_READERS, folders=[])
+
+    def _add_attributes(self, owner: Any, used: tuple[str, ...], folders: list[str]) -> None:
+        """The attributes that are `used`, or that methods which are used read, unless those change them."""
+        reading = self._reading(type(owner), used)
+        attributes = {
+            name: each for name, each in getattr(owner, "__dict__", {}).items() if name not in reading.changed
+        }
+        read = {name: attributes[name] for name in sorted(attributes.keys() & reading.names)}
+        folders = [*folders, *(os.fspath(each) for each in attributes.values() if _is_folder(each))]
         files_before = len(self._files)
-        for name in sorted(attributes.keys() & read):
-            if not isinstance(attributes[name], bool):  # A switch says how to read the rows, and not what they are.
-                self._add(attributes[name], folders)
-        for method in methods:
+        for value in read.values():
+            if _is_users_class(type(value)):
+                self._add_helper(value, reading, folders)
+            elif not (isinstance(value, bool) or _is_path(value)):  # A switch says how to read the rows.
+                self._add(value, folders)
+        for method in reading.methods:
             self._add_captured(method)
-        if len(self._files) == files_before:
-            self.folders += [path for name, path in paths.items() if name in read and _holds_only_data(path)]
-        return None
+        if not any(map(writes_files, reading.methods)):  # Otherwise a path may well be its cache or its log.
+            for name, path in read.items():
+                if _is_path(path) and not (_is_folder(path) and len(self._files) > files_before):
+                    self._add_place(name, os.fspath(path), folders)
+
+    def _add_helper(self, helper: Any, by: "_Reading", folders: list[str]) -> None:
+        """Of an object that a `Dataset` holds, such as a store or its settings, only what the `Dataset` uses."""
+        if id(helper) not in self._seen:
+            self._seen[id(helper)] = helper
+            self._add_attributes(helper, tuple(name for name in by.names if name not in by.changed), folders)
+
+    def _add_place(self, name: str, path: str, folders: list[str]) -> None:
+        file = _file_named(path, folders)
+        self.holds_rows |= bool(file)
+        if file or _holds_only_data(path):
+            self.places[name].append(file or path)
 
     def _add_captured(self, function: Any) -> None:
         """The arrays and the files that one of the user's functions takes from around it."""
         if not isinstance(function, FunctionType) or not is_users(function) or id(function) in self._seen:
             return
         self._seen[id(function)] = function
-        for value in captured(function).values():
-            if isinstance(value, np.ndarray | torch.Tensor | pa.Table | Path | FunctionType):
+        for name, value in captured(function).items():
+            if isinstance(value, np.ndarray | torch.Tensor | pa.Table | FunctionType):
                 self._add(value, folders=[])
+            elif isinstance(value, Path) and not writes_files(function):
+                self._add_place(name, str(value), folders=[])
 
 
-def _reading_methods(kind: type) -> list[FunctionType]:
-    """`__getitem__` and `__len__`, with the methods and properties of the class that they name."""
+class _Reading(NamedTuple):
+    methods: list[FunctionType]
+    names: tuple[str, ...]  # that they use
+    changed: set[str]  # attributes
+
+
+def _reading(kind: type, used: tuple[str, ...]) -> _Reading:
+    """The methods and properties of a class that are used, with those that they name."""
     methods: list[FunctionType] = []
-    names = ["__getitem__", "__len__"]
+    names, changed = list(used), set()
     for name in names:  # It grows meanwhile.
         for owner in kind.__mro__:
-            function = function_of(vars(owner).get(name))
-            if function and name != "__init__":
+            member = vars(owner).get(name)
+            if (function := function_of(member)) and name not in ("__init__", "__post_init__"):
                 methods.append(function)
                 names += [each for each in names_in(function.__code__) if each not in names]
-    return methods
+                changed |= {each[1:] for each in changed_by(function) if each.startswith(".")}
+            if isinstance(member, cached_property):
+                changed.add(name)
+    return _Reading(methods, tuple(names), changed)
+
+
+@cache
+def _is_users_class(kind: type) -> bool:
+    """Whether it is a record or a helper of the user's, and neither a transform nor a `Dataset`."""
+    if issubclass(kind, Callable | Enum) or hasattr(kind, "__getitem__"):  # type: ignore[arg-type]
+        return False
+    initializer = function_of(inspect.getattr_static(kind, "__init__"))
+    return is_dataclass(kind) or bool(initializer and is_users(initializer))
+
+
+def _mapping_of(array: Any) -> Any:
+    """The read-only `numpy.memmap` that an array is a view of, if any."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    is_mapped = isinstance(array, np.memmap) and array.mode == "r" and array.filename
+    return array if is_mapped and Path(array.filename).is_file() else None
+
+
+def _file_named(text: str, folders: list[str]) -> str | None:
+    if len(text) >= _LONGEST_PATH or not _PATH_LIKE.search(text):
+        return None
+    return next(filter(os.path.isfile, [text, *(os.path.join(each, text) for each in folders)]), None)  # noqa: PTH118
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (
+        isinstance(value, str) and bool(_PATH_LIKE.search(value) or _is_folder(value))
+    )
+
+
+def _is_folder(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.isdir(value)  # noqa: PTH112
 
 
 def _holds_only_data(path: str) -> bool:
     """Whether it is a folder, but not the working one or one above, which hold much else."""
-    return os.path.isdir(path) and not Path.cwd().is_relative_to(Path(path).resolve())  # noqa: PTH112
+    return _is_folder(path) and not Path.cwd().is_relative_to(Path(path).resolve())
 
 
 def _tree_digest(data: str) -> str:
@@ -204,10 +314,10 @@ def _tree_digest(data: str) -> str:
 
 
 def _files_in(path: Path, name: str) -> Iterator[tuple[str, Path]]:
-    """Hidden files, code and the folders of runs are not data."""
+    """Hidden files, code, locks, logs and the folders of runs are not data."""
     if path.is_file():
         yield name, path
     elif path.is_dir() and not RunFolder(path).spec.exists():
         for entry in sorted(path.iterdir()):
-            if not entry.name.startswith((".", "__pycache__")) and entry.suffix != ".py":
+            if not entry.name.startswith((".", "__pycache__")) and not entry.name.endswith(_NOT_DATA):
                 yield from _files_in(entry, f"{name}/{entry.name}")

@@ -9,11 +9,13 @@ import hashlib
 import inspect
 import os
 import textwrap
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from dataclasses import is_dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from rampup.runs.modules import is_local
@@ -21,7 +23,9 @@ from rampup.secrets import is_secret
 from rampup.workload import Workload
 
 _TRAINED_WITH = ("model", "loss", "metrics", "optimizer", "schedule", "collate", "transform", "train", "valid", "test")
+_NAMESPACES = (Namespace, SimpleNamespace)
 _CHANGING_METHODS = {"append", "extend", "add", "update", "setdefault", "pop", "insert", "clear", "remove", "fill"}
+_WRITING_CALLS = {"write", "write_text", "write_bytes", "touch", "save", "savez", "savez_compressed", "dump", "imwrite"}
 
 
 def functions_digest(workload: Workload) -> str:
@@ -32,7 +36,8 @@ def functions_digest(workload: Workload) -> str:
 
 def captured(function: FunctionType) -> dict[str, Any]:
     """By name, the globals and the closure's variables that a function reads and does not change."""
-    found = {name: function.__globals__[name] for name in names_in(function.__code__) if name in function.__globals__}
+    read = [each.argval for each in _instructions(function) if each.opname == "LOAD_GLOBAL"]
+    found = {name: function.__globals__[name] for name in read if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not set yet.
             found[name] = cell.cell_contents
@@ -46,15 +51,23 @@ def names_in(code: CodeType) -> list[str]:
 
 
 def changed_by(function: FunctionType) -> set[str]:
-    """The variables and attributes that a function assigns or fills, such as counters and caches."""
-    instructions = [each for code in _with_inner(function.__code__) for each in dis.get_instructions(code)]
-    changed = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")}
+    """What a function assigns or fills, such as counters and caches: variables as "name", and attributes as ".name"."""
+    prefixes = {"STORE_GLOBAL": "", "STORE_DEREF": "", "STORE_ATTR": "."}
+    changed = {prefixes[each.opname] + each.argval for each in _instructions(function) if each.opname in prefixes}
     with suppress(OSError, SyntaxError):  # Code that was typed at a prompt has no source.
-        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+        for node in nodes:
             is_filled = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
             if isinstance(node, ast.Subscript | ast.Attribute) and (is_filled or _changes_its_object(node)):
-                changed.add(getattr(node.value, "attr", None) or getattr(node.value, "id", ""))
+                changed.add(_name_of(node.value))
+        for node in nodes:  # as in `cache = self.cache`
+            if isinstance(node, ast.Assign) and _name_of(node.targets[0]) in changed - {""}:
+                changed.add(_name_of(node.value))
     return changed
+
+
+def writes_files(function: FunctionType) -> bool:
+    return is_users(function) and not _WRITING_CALLS.isdisjoint(names_in(function.__code__))
 
 
 def function_of(member: object) -> FunctionType | None:
@@ -63,6 +76,10 @@ def function_of(member: object) -> FunctionType | None:
         member = member.__func__
     elif isinstance(member, property):
         member = member.fget
+    elif isinstance(member, cached_property):
+        member = member.func
+    elif hasattr(type(member), "cache_info"):  # `functools.cache`
+        member = getattr(member, "__wrapped__", None)
     return member if isinstance(member, FunctionType) else None
 
 
@@ -75,6 +92,14 @@ def _changes_its_object(node: ast.expr) -> bool:
     if not isinstance(node, ast.Attribute):
         return False
     return node.attr in _CHANGING_METHODS or (node.attr.endswith("_") and not node.attr.endswith("__"))
+
+
+def _name_of(node: ast.expr) -> str:
+    return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+def _instructions(function: FunctionType) -> list[dis.Instruction]:
+    return [each for code in _with_inner(function.__code__) for each in dis.get_instructions(code)]
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
@@ -115,7 +140,7 @@ def _function(function: FunctionType, seen: dict[int, object]) -> Iterator[objec
     for code in _with_inner(function.__code__):
         yield code.co_code, code.co_names, [each for each in code.co_consts if _is_plain(each)]
     yield from _arguments([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()], seen)
-    for name, value in captured(function).items():
+    for name, value in _with_settings(captured(function), function):
         # Whole numbers and switches are left out: scripts count and flip those between two calls.
         if isinstance(value, float | str) and _is_plain(value) and not is_secret(name, value) and name != "__name__":
             yield name, value
@@ -123,6 +148,18 @@ def _function(function: FunctionType, seen: dict[int, object]) -> Iterator[objec
             yield from _members(value, names_in(function.__code__), seen)
         else:
             yield from _described(value, seen)
+
+
+def _with_settings(variables: dict[str, Any], function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Each variable, and of a dict or a namespace among them the entries that the function names."""
+    texts = [each for code in _with_inner(function.__code__) for each in code.co_consts if isinstance(each, str)]
+    changed = changed_by(function)
+    named = [name for name in (*texts, *names_in(function.__code__)) if f".{name}" not in changed]
+    for name, value in variables.items():
+        yield name, value
+        entries = getattr(value, "__dict__", {}) if is_dataclass(value) or isinstance(value, _NAMESPACES) else value
+        if isinstance(entries, dict):
+            yield from ((key, entries[key]) for key in named if key in entries)
 
 
 def _members(module: ModuleType, names: list[str], seen: dict[int, object]) -> Iterator[object]:

@@ -1,0 +1,52 @@
+"""The configuration files that a workload reads while it is loaded."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rampup.datasets.cache import files_digest
+from rampup.runs.modules import is_local
+
+_ENDINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
+
+Opened = dict[Path, bool]  # whether each file was only read
+_watching: list[Opened] = []
+
+
+@contextmanager
+def watching_files() -> Iterator[Opened]:
+    """Gives the configuration files that Python opens meanwhile."""
+    _add_hook()
+    _watching.append({})
+    try:
+        yield _watching[-1]
+    finally:
+        _watching.pop()
+
+
+def configuration_digests(opened: Opened, workload_file: Path) -> dict[str, str]:
+    """By file name, for those in the workload's folder or the working one. What loading writes is its cache or log."""
+    roots = (workload_file.parent, Path.cwd())
+    read = [path for path, only_read in opened.items() if only_read and is_local(path) and path.is_file()]
+    own = [path for path in read if any(_is_visible_in(root, path) for root in roots)]
+    return {path.name: files_digest([each for each in own if each.name == path.name])[:16] for path in own}
+
+
+def _is_visible_in(root: Path, path: Path) -> bool:
+    return path.is_relative_to(root) and not any(part.startswith(".") for part in path.relative_to(root).parts)
+
+
+@cache
+def _add_hook() -> None:
+    """Python cannot remove a hook, so there is only ever one."""
+    sys.addaudithook(_note_opening)
+
+
+def _note_opening(event: str, arguments: tuple[Any, ...]) -> None:
+    if _watching and event == "open" and str(arguments[0]).endswith(_ENDINGS):
+        path, opened = Path(os.path.abspath(arguments[0])), _watching[-1]  # noqa: PTH100
+        opened[path] = opened.get(path, True) and arguments[2] & os.O_ACCMODE == os.O_RDONLY
