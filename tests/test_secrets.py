@@ -13,11 +13,13 @@ from rampup import secrets
 TOKEN = "made-up-7c1e9b44d2"
 
 MODEL = """
-import logging, torch, rampup
+import logging, os, torch, rampup
 
 def workload(api_token: str, source: str = "", fail: bool = False):
     assert api_token == "made-up-" + "7c1e9b44d2"
     print("logging in with", api_token)
+    if source == "shell":
+        os.system(f"echo curl {api_token}")
     logging.warning("fetching %s", source)
 
     def loss(model, batch):
@@ -60,6 +62,8 @@ def leaks(folder, *outputs):
         ("model", "hf_" + "a1" * 10),
         ("source", "https://me:p%40ss@host/data"),
         ("source", "https://host/data?X-Amz-Signature=abc123&part=1"),
+        ("database", "host=db user=me password=gatherer"),
+        ("login", '{"user": "me", "api_key": "gatherer"}'),
         ("headers", {"Authorization": "Bearer abc"}),
     ],
 )
@@ -76,6 +80,7 @@ def test_a_secret_is_hidden_and_comes_back_from_the_environment(name, value):
         ("pad_token", "<|endoftext|>"),
         ("tokenizer", "bert-base-uncased-2019-large"),
         ("sort_key", "timestamp"),
+        ("label_key", "label_v2_fine"),
         ("use_auth_token", "false"),
         ("source", "https://host:8080/data?part=1"),
     ],
@@ -98,6 +103,11 @@ def test_a_run_gets_its_secrets_and_keeps_none(quick_command, tmp_path):
     assert done.returncode == 0
     assert "logging in with ***" in done.stderr
     assert leaks(tmp_path / "run", done) == []
+
+
+def test_what_a_workloads_subprocess_prints_is_not_kept(quick_command, tmp_path):
+    quick_command("train", "model.py", *OPTIONS[:2], "--set", "source=shell", "--out", "run")
+    assert "curl ***" in (tmp_path / "run/rank-0.log").read_text()
 
 
 def test_an_error_that_quotes_a_secret_is_shown_without_it(quick_command, tmp_path):

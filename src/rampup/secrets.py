@@ -21,10 +21,13 @@ _PASSWORD_NAME = re.compile(
 )
 # These also name a vocabulary's `pad_token` and a table's `sort_key`, so the value must look drawn at random too.
 _TOKEN_NAME = re.compile(r".*token|(.*_)?(key|auth|pat|pwd|bearer|cookie|sas|sig|signature|jwt)")
-_VOCABULARY_NAME = re.compile(r"(.*_)?(pad|mask|unk|bos|eos|sep|cls|start|end|stop|special|blank|image)_token")
+_ORDINARY_NAME = re.compile(
+    r"(.*_)?(pad|mask|unk|bos|eos|sep|cls|start|end|stop|special|blank|image)_token|"
+    r"(.*_)?(sort|group|join|index|primary|partition|label|target|input|feature|image|text|metric)_key"
+)
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{8,}|\S{20,}|Bearer \S+")
-# In any text: a URL's password or signature, a secret in a line of shell or in a header, and the tokens of Hugging
-# Face, OpenAI, GitHub, GitLab, Slack and AWS.
+# In any text: a URL's password or signature, a secret in a line of shell, a header or JSON, and the tokens of
+# Hugging Face, OpenAI, GitHub, GitLab, Slack and AWS.
 _IN_TEXT = re.compile(
     r"://[^/\s:@]*:(?P<password>[^/\s]+)@"
     r"|https?://(?P<user>[\w-]{20,})@"
@@ -32,6 +35,8 @@ _IN_TEXT = re.compile(
     r"|(?<![\w-])--(?i:[\w-]*(?:password|secret|api.?key|(?:hf|auth|api|access).token)|token)"
     r"[= ]['\"]?(?P<flag>[\w.+/~-]{6,})"
     r"|\b[A-Z_]*(?:PASSWORD|SECRET|API_KEY|ACCESS_KEY|_TOKEN)=['\"]?(?P<variable>[\w.+/~-]{6,})"
+    r"|(?i:password|passwd|secret|api.?key|(?:hf|auth|api|access).token)"
+    r"(?:=|:|['\"]: ?(?=['\"]))['\"]?(?P<entry>[\w.+/~!@#%*-]{6,})"
     r"|\bBearer (?P<bearer>[\w.+/~-]{16,})"
     r"|\b(?P<token>(?:hf_|gh[pousr]_|AKIA)[A-Za-z0-9]{16,}|(?:sk-|github_pat_|glpat-|xox[abp]-)[\w-]{20,})"
 )
@@ -51,7 +56,7 @@ def is_secret(name: str, value: object) -> bool:
         return True
     if name == "token" or name.endswith(("hf_token", "auth_token", "api_token", "access_token")):
         return len(text) >= _LEAST_SEARCHED_LENGTH
-    return bool(_TOKEN_NAME.fullmatch(name) and not _VOCABULARY_NAME.fullmatch(name) and _RANDOM.fullmatch(text))
+    return bool(_TOKEN_NAME.fullmatch(name) and not _ORDINARY_NAME.fullmatch(name) and _RANDOM.fullmatch(text))
 
 
 def hidden(name: str, value: Any) -> Any:

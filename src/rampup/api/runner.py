@@ -1,6 +1,8 @@
 """Does a run, here or through a launcher, and shows how it goes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from rampup.api.team import Team
@@ -11,6 +13,7 @@ from rampup.report.live import Display
 from rampup.runs.files import Stored
 from rampup.runs.folder import RunFolder
 from rampup.runs.spec import RunSpec
+from rampup.secrets import redacted
 from rampup.workload import Workload
 from rampup.world import World
 
@@ -31,7 +34,7 @@ class Runner:
     def run(self, folder: RunFolder, label: str) -> Stored | None:
         """Returns the result if this process made it. It is in the folder either way."""
         spec, given = RunSpec.read(folder.spec), self.workload if isinstance(self.workload, Workload) else None
-        with self.display.watching(folder, label, detailed=self.training):
+        with _redacting_logs(folder, self.team), self.display.watching(folder, label, detailed=self.training):
             if self.team and self.team.store:
                 return _run_as_rank(folder, given, self.team)
             self.require(spec.ranks_per_node, spec.nodes)
@@ -54,6 +57,19 @@ class Runner:
         if devices * nodes > 1 and isinstance(self.workload, Workload):
             raise InputError("A Workload object runs on one device. For more, pass where it is, as 'file.py:name'.")
         steps.require_nodes(nodes)
+
+
+@contextmanager
+def _redacting_logs(folder: RunFolder, team: Team | None) -> Iterator[None]:
+    """What a workload's own subprocesses print reaches the logs past Python's streams, so it is redacted afterwards."""
+    try:
+        yield
+    finally:
+        for log in () if team and team.store else folder.path.glob("rank-*.log"):
+            with suppress(OSError):
+                text = log.read_bytes().decode(errors="surrogateescape")
+                if (shown := redacted(text)) != text:
+                    log.write_bytes(shown.encode(errors="surrogateescape"))
 
 
 def _run_here(folder: RunFolder, workload: Workload) -> Stored:
