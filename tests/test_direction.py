@@ -13,8 +13,9 @@ from rampup.direction import direction_by_name
     ("direction", "names"),
     [
         (-1, "loss val_loss MAE valRMSE error top1_error dice_loss perplexity cross-entropy negative_log_likelihood"),
+        (-1, "false_negative_rate falsePositives neg_elbo error_top5"),
         (1, "accuracy val_acc hr@10 f1 mIoU rougeL neg_mean_squared_error one_minus_wer"),
-        (None, "score quality mirror glossary"),
+        (None, "score quality mirror glossary one_minus_accuracy neg_ll error_detection_f1"),
     ],
 )
 def test_a_metrics_name_says_its_direction_or_nothing(direction, names):
