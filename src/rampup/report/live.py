@@ -13,6 +13,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TaskProgressColum
 from rich.table import Column
 
 from rampup.runs.folder import RunFolder
+from rampup.secrets import redacted
 from rampup.wording import amount, duration, score
 
 _POLL_SECONDS = 0.25
@@ -77,7 +78,7 @@ class Display:
         def update() -> None:
             nonlocal logged_at
             for line in log.lines() if detailed else ():
-                self.say(line)
+                self.say(redacted(line))
             for event in _parsed(events.lines()):
                 if "progress" in event:
                     bar.update(task, total=1, completed=event["progress"], status=_status(event))
