@@ -377,6 +377,7 @@ ADDABLE_METRICS = {
     "float": lambda m, b: float(over_tokens(m, b)),
     "float of an item": lambda m, b: float(over_tokens(m, b).item()),
     "float / len": lambda m, b: float(right(m, b).sum()) / len(b["y"]),
+    "times 100 / len": lambda m, b: right(m, b).double().sum(0, keepdim=True).mul_(100 / len(b["y"])),
     "recall": recall,
     "f1": f1,
     "of the weights alone": lambda m, b: penalty(m),
@@ -399,6 +400,11 @@ def test_scalar_metrics_over_several_batches_are_those_of_all_rows(run):
     assert result["metrics"]["valid"] == pytest.approx(expected, rel=1e-6)
 
 
+def test_a_mean_that_is_returned_as_an_array_keeps_its_weight(run):
+    result = run(measuring(lambda m, b: {"score": over_tokens(m, b).cpu().numpy()}, 7), epochs=1)
+    assert result["metrics"]["valid"]["score"] == pytest.approx(on_all_rows(over_tokens, result["weights"]))
+
+
 def confusion_recall(model, batch):
     counts = torch.bincount(3 * batch["y"] + model(batch["x"]).argmax(1), minlength=9).view(3, 3)
     return (counts.diag() / counts.sum(1).clamp(min=1)).mean()
@@ -407,6 +413,7 @@ def confusion_recall(model, batch):
 NOT_ADDABLE_METRICS = {
     "numpy": lambda m, b: np.mean(right(m, b).numpy()),
     "numpy as a tensor": lambda m, b: torch.tensor(np.median(each_row(m, b).numpy())),
+    "squared in place": lambda m, b: np.square(array := errors(m, b).mean().numpy(), out=array),
     "root of an item": lambda m, b: errors(m, b).mean().item() ** 0.5,
     "macro recall": lambda m, b: sum(recall(m, b, label) for label in range(3)) / 3,
     "confusion matrix": confusion_recall,

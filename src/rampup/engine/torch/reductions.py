@@ -158,6 +158,11 @@ def _as_mean(term: Term, rows: int | None, counts: Sequence[float]) -> Term | No
         count = divisor if divisor in counts else 0 if divisor == 1 and 0 in counts else None
         if count is not None and (others := math.prod(term.divisors[:place] + term.divisors[place + 1 :])):
             return replace(term, weight=int(count), factor=term.factor / others)
-    if rows and 0 not in term.divisors and any(divisor % rows == 0 for divisor in term.divisors):
-        return replace(term, weight=rows, factor=term.factor * rows / math.prod(term.divisors), by_rows=True)
+    if not rows or 0 in term.divisors:
+        return None
+    factor = term.factor * rows / math.prod(term.divisors)
+    is_scaled = bool(term.divisors) or term.factor != 1
+    in_percent = is_scaled and math.isclose(factor, 100, rel_tol=1e-12)  # `right.sum() * (100 / len(y))`
+    if in_percent or any(divisor % rows == 0 for divisor in term.divisors):
+        return replace(term, weight=rows, factor=factor, by_rows=True)
     return None

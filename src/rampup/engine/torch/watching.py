@@ -58,6 +58,7 @@ class Watch(TorchFunctionMode):
         self._lengths = {rows}  # of the batch's tensors
         self._counts: list[Tensor | float] = []  # sizes and sums that the code has read, and may divide by
         self._floats: list[tuple[float, Reduced | Mixed]] = []  # what `float()` and `item()` have returned
+        self._arrays: list[tuple[Any, bytes, Reduced]] = []  # what `numpy()` has given for a scalar, and its bytes
         self._counted = False  # A number that depends on the rows has reached Python.
         self._later_numbers: set[float] = set()  # those that it has then used, and what a penalty is divided by
         self._measured = False  # The code has read the size of a tensor of rows.
@@ -98,6 +99,9 @@ class Watch(TorchFunctionMode):
 
     def _scalar(self, value: Any) -> Scalar | Mixed:
         known = self._known(value)
+        if isinstance(value, np.ndarray):  # It may have been changed in place.
+            unchanged = (each for array, read, each in self._arrays if array is value and read == value.tobytes())
+            known = next(unchanged, None)
         if isinstance(known, Mixed):
             return known
         if isinstance(known, Reduced) and known.terms:
@@ -243,6 +247,8 @@ class Watch(TorchFunctionMode):
                 self._counts += [*tensor.shape[known.axis or 0 :][:1], tensor.numel()]
         elif call.name in _ARRAYS:
             self._leaked = self._counted = self._lost = True
+            if isinstance(known, Reduced) and isinstance(result, np.ndarray) and result.size == 1:
+                self._arrays.append((result, result.tobytes(), known))
         elif call.name in _NUMBERS:
             self._leaked = True
             self._counted |= not isinstance(result, bool)
