@@ -96,6 +96,10 @@ def test_what_another_optimizer_cannot_take_over_is_stated():
     assert "amsgrad=true" in built(written_in, optimizer="lamb").notes[0]
 
 
+def test_a_setting_that_the_optimizer_lacks_is_stated():
+    assert "has no weight_decay" in built(lambda model, _: optim.Rprop(model.parameters()), weight_decay=0.1).notes[0]
+
+
 class Averaging(optim.SGD):
     train = eval = lambda self: None
 
