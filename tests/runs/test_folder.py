@@ -81,3 +81,9 @@ def test_a_sweep_of_a_newer_format_is_not_overwritten(tmp_path, quick_command):
     (tmp_path / "sweep/sweep.json").write_text('{"format": 99}')
     assert quick_command("bench", "--out", "sweep").returncode == 2
     assert (tmp_path / "sweep/sweep.json").read_text() == '{"format": 99}'
+
+
+def test_a_dry_run_of_scale_refuses_the_folder_that_scale_would(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="is not empty and holds no run"):
+        rampup.scale("ncf", out=tmp_path, dry_run=True)

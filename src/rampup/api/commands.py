@@ -22,7 +22,7 @@ from rampup.recipe.file import recipe_text
 from rampup.report.live import Display
 from rampup.report.tracking import checked_trackers, tracked
 from rampup.runs.files import Stored, write_text
-from rampup.runs.folder import RunFolder, claim, default_path
+from rampup.runs.folder import RunFolder, claim, default_path, require_free
 from rampup.runs.results import Description, Result
 from rampup.runs.signals import NOTICES, is_preemption, stop_requests
 from rampup.runs.spec import RunSpec
@@ -201,6 +201,7 @@ def scale(
         ladder=ladder,
     )
     if dry_run:
+        require_free(RunFolder(_path(out, spec, resume)), spec, resume)
         with closing(runner), tempfile.TemporaryDirectory(prefix="rampup-") as path:
             return tuning.plan(request, RunFolder(Path(path)), runner)
     with closing(runner), claim(_path(out, spec, resume), spec, resume) as folder, _requeued_if_preempted(folder):
