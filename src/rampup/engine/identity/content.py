@@ -68,7 +68,8 @@ class _Content:
         self._digest = hashlib.sha256()
         self._files: list[str] = []
         self._seen: dict[int, object] = {}
-        self._reading = cache(_reading)
+        self._reading: Callable[..., _Reading] = cache(_reading)
+        self._is_users_class: Callable[..., bool] = cache(_is_users_class)
         self._is_in_row = False
 
     def digest(self) -> str:
@@ -125,7 +126,7 @@ class _Content:
             self._add_captured(value)
         elif all(hasattr(type(value), name) for name in _ROW_READERS):
             self._add_dataset(value)
-        elif _is_users_class(type(value)) and not self._is_in_row:  # Rows may point to each other.
+        elif self._is_users_class(type(value)) and not self._is_in_row:  # Rows may point to each other.
             self._add_row(value, folders)
 
     def _add_row(self, row: Any, folders: list[str]) -> None:
@@ -210,7 +211,7 @@ class _Content:
         folders = [*folders, *(os.fspath(each) for each in attributes.values() if _is_folder(each))]
         files_before = len(self._files)
         for value in read.values():
-            if _is_users_class(type(value)):
+            if self._is_users_class(type(value)):
                 self._add_helper(value, reading, folders)
             elif not (isinstance(value, bool) or _is_path(value)):  # A switch says how to read the rows.
                 self._add(value, folders)
@@ -234,14 +235,14 @@ class _Content:
             self.places[name].append(file or path)
 
     def _add_captured(self, function: Any) -> None:
-        """The arrays and the files that one of the user's functions takes from around it."""
+        """The arrays and the files that one of the user's functions takes from around it, but no folder of code."""
         if not isinstance(function, FunctionType) or not is_users(function) or id(function) in self._seen:
             return
         self._seen[id(function)] = function
         for name, value in captured(function).items():
             if isinstance(value, np.ndarray | torch.Tensor | pa.Table | FunctionType):
                 self._add(value, folders=[])
-            elif isinstance(value, Path) and not writes_files(function):
+            elif isinstance(value, Path) and not (writes_files(function) or any(value.glob("*.py"))):
                 self._add_place(name, str(value), folders=[])
 
 
@@ -267,7 +268,6 @@ def _reading(kind: type, used: tuple[str, ...]) -> _Reading:
     return _Reading(methods, tuple(names), changed)
 
 
-@cache
 def _is_users_class(kind: type) -> bool:
     """Whether it is a record or a helper of the user's, and neither a transform nor a `Dataset`."""
     if issubclass(kind, Callable | Enum) or hasattr(kind, "__getitem__"):  # type: ignore[arg-type]
