@@ -52,11 +52,10 @@ def test_a_sweep_reaches_wandb_and_its_key_is_nowhere(rampup_command, tmp_path):
     (folder,) = (tmp_path / "out/runs").iterdir()
     assert wandb_values(folder, "summary")["samples_per_second"] == len(KEY)
     log = (folder / "1/output.log").read_text()
-    assert ("WANDB_TAGS=s,b,FP32,t" in log, log.count("(the key)"), KEY in done.stdout + done.stderr) == (
-        True,
-        1,
-        False,
-    )
+    assert {"WANDB_TAGS=s,b,FP32,t", "WANDB_API_KEY=***"} <= set(log.splitlines())
+    (command_lines,) = [line for line in log.splitlines() if "\0" in line]
+    assert "***" not in command_lines
+    assert KEY not in done.stdout + done.stderr
     assert [path.name for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()] == [
         "a.yml"
     ]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import nn
 
 import rampup
 from rampup import InputError
+from rampup.engine.identity.configuration import watching_files
 from rampup.runs.modules import module_digests
 from rampup.runs.spec import OBJECT, RunSpec
 
@@ -274,3 +276,12 @@ def test_an_objects_changed_entry_of_a_dict_is_noticed(tmp_path):
     settings |= {"factor": 0.25}
     with pytest.raises(InputError, match="the workload's code has changed"):
         resumed(tmp_path, rows, loss)
+
+
+def test_what_another_thread_reads_meanwhile_is_no_configuration(tmp_path):
+    for name in ("own.json", "beat.json"):
+        (tmp_path / name).write_text("{}")
+    with watching_files() as opened, ThreadPoolExecutor() as pool:
+        (tmp_path / "own.json").read_text()
+        pool.submit((tmp_path / "beat.json").read_text).result()
+    assert list(opened) == [tmp_path / "own.json"]

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import toys
@@ -24,7 +25,8 @@ def scaled(toys_file, tmp_path_factory):
     out = tmp_path_factory.mktemp("scale") / "out"
     command = [sys.executable, "-m", "rampup", "scale", f"{toys_file}:improvable", "--out", out, "--json"]
     command += ["--ladder", "--devices", "2"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores Ctrl-C.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as first:
         while not any(out.glob("trials/probe-*")) and first.poll() is None:
             time.sleep(0.05)
         first.send_signal(signal.SIGINT)

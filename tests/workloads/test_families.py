@@ -44,7 +44,7 @@ def test_accuracies_agree_with_scikit_learn_whatever_is_in_the_class_folders(sco
 
     second.write_bytes(second.read_bytes()[:70])
     with pytest.raises(rampup.InputError, match=rf"^{second} cannot be decoded"):
-        rampup.predict(result.path, data=first.parent, out=tmp_path / "more.csv")
+        rampup.predict(result.path, data=first.parent, out=tmp_path / "more.csv", same_code=True)
 
 
 def test_box_and_mask_map_agree_with_pycocotools(scored, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,18 +15,17 @@ from rampup.runs.modules import is_local
 _ENDINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
 
 Opened = dict[Path, bool]  # whether each file was only read
-_watching: list[Opened] = []
+_watching: dict[int, Opened] = {}  # by thread, since the watchdog reads files meanwhile
 
 
 @contextmanager
 def watching_files() -> Iterator[Opened]:
-    """Gives the configuration files that Python opens meanwhile."""
+    """Gives the configuration files that this thread opens meanwhile."""
     _add_hook()
-    _watching.append({})
     try:
-        yield _watching[-1]
+        yield _watching.setdefault(threading.get_ident(), {})
     finally:
-        _watching.pop()
+        del _watching[threading.get_ident()]
 
 
 def configuration_digests(opened: Opened, workload_file: Path) -> dict[str, str]:
@@ -47,6 +47,6 @@ def _add_hook() -> None:
 
 
 def _note_opening(event: str, arguments: tuple[Any, ...]) -> None:
-    if _watching and event == "open" and str(arguments[0]).endswith(_ENDINGS):
-        path, opened = Path(os.path.abspath(arguments[0])), _watching[-1]  # noqa: PTH100
+    if event == "open" and threading.get_ident() in _watching and str(arguments[0]).endswith(_ENDINGS):
+        path, opened = Path(os.path.abspath(arguments[0])), _watching[threading.get_ident()]  # noqa: PTH100
         opened[path] = opened.get(path, True) and arguments[2] & os.O_ACCMODE == os.O_RDONLY
