@@ -13,14 +13,16 @@ from pathlib import Path
 from measuring import data
 
 import rampup
-from rampup.engine import checkpoints, pulse, training
-from rampup.runs.beats import Beat, read_beats
+from rampup.engine import training
+from rampup.engine.training import checkpoints
+from rampup.faults import heartbeat
+from rampup.faults.heartbeat import Beat, read_beats
 from rampup.runs.folder import RunFolder
 from rampup.workloads import ncf
 
 STEPS = 8000
 
-seconds, pulses = Counter(), []
+seconds, heartbeats = Counter(), []
 
 
 def clock(owner, name, part):
@@ -36,18 +38,18 @@ def clock(owner, name, part):
 
 
 if __name__ == "__main__":
-    one_mark = timeit.timeit(lambda beat=pulse.Pulse(): beat.mark(""), number=10**5) / 10**5  # noqa: B008
-    set_limit = pulse.Pulse.set_limit
-    pulse.Pulse.set_limit = lambda self, limit: pulses.append(self) or set_limit(self, limit)
+    one_mark = timeit.timeit(lambda beat=heartbeat.Heartbeat(): beat.mark(""), number=10**5) / 10**5  # noqa: B008
+    set_limit = heartbeat.Heartbeat.set_limit
+    heartbeat.Heartbeat.set_limit = lambda self, limit: heartbeats.append(self) or set_limit(self, limit)
     clock(training._Saver, "save", "copying checkpoints")
     clock(checkpoints.CheckpointWriter, "_write", "writing checkpoints")
-    clock(pulse.Pulse, "_beat", "heartbeats")
+    clock(heartbeat.Heartbeat, "_beat", "heartbeats")
     clock(Beat, "write", "heartbeats")
     workload = rampup.Workload(**vars(ncf.workload(data("ml-1m-ncf"))) | {"valid": None, "test": None})
     with tempfile.TemporaryDirectory() as out:
         whole = rampup.train(workload, max_steps=STEPS, checkpoint_seconds=5, out=out, quiet=True)["seconds"]
-        pulses[0]._beat(0, 1, still=False).write((folder := RunFolder(Path(out))).beat(0), durable=False)
+        heartbeats[0]._beat(0, 1, still=False).write((folder := RunFolder(Path(out))).beat(0), durable=False)
         seconds["the watchdog's look each second"] = timeit.timeit(lambda: read_beats(folder, 1), number=round(whole))
-    seconds["marks"] = pulses[0]._marks * one_mark
+    seconds["marks"] = heartbeats[0]._marks * one_mark
     print(", ".join(f"{part} {each / whole:.3%}" for part, each in seconds.items()))
     print(f"Together {seconds.total() / whole:.2%} of a run of {whole:.0f} s.")

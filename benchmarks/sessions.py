@@ -50,7 +50,7 @@ def epoch(batches, *arguments):
     """Rows per CPU second, of all threads and from opening the data on; and the growth of the peak memory."""
     import torch  # noqa: F401
 
-    import rampup.data.loader  # noqa: F401
+    import rampup.loader.loader  # noqa: F401
 
     pa.array([0]).to_numpy()  # Imports are not part of an epoch, and this one loads pandas if it is there.
     before, started = psutil.Process().memory_info().rss, time.process_time()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sessions import apart, bare_pyarrow, epoch, ours, write_sessions
 
-from rampup.data.parquet.files import ParquetFiles
+from rampup.loader.parquet.files import ParquetFiles
 
 ROWS, REPEATS = 20_000_000, 3
 warnings.filterwarnings("ignore", ".*data prepare --shuffle")

@@ -14,12 +14,12 @@ from typer.main import get_command
 import rampup
 from rampup.bench import file as sweep_file
 from rampup.cli.app import app
-from rampup.data.batch import Batch
-from rampup.data.randomness import RowRandom
-from rampup.datasets.images.images import Images
-from rampup.datasets.logs.roles import LogOptions
-from rampup.datasets.sessions.cutting import SessionOptions
 from rampup.launch.sites import Site, built_in_sites
+from rampup.loader.batch import Batch
+from rampup.loader.randomness import RowRandom
+from rampup.readers.images.images import Images
+from rampup.readers.logs.roles import LogOptions
+from rampup.readers.sessions.cutting import SessionOptions
 from rampup.runs.results import Evaluation, Result
 from rampup.tuning.outcome import Outcome
 

@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from rampup.adapters.scheduler import from_scheduler
     from rampup.api.commands import check, scale, train
     from rampup.api.using import export, predict
-    from rampup.data.loader import Loader
-    from rampup.data.ragged import Ragged
-    from rampup.datasets.images.reading import read_images
     from rampup.errors import InputError, RunError
+    from rampup.loader.loader import Loader
+    from rampup.loader.ragged import Ragged
+    from rampup.readers.images.reading import read_images
     from rampup.recipe import Recipe
     from rampup.workload import Pooled, Workload
 
@@ -39,9 +39,9 @@ __all__ = [
 _HOMES = {
     "Dali": "adapters.dali",
     "InputError": "errors",
-    "Loader": "data.loader",
+    "Loader": "loader.loader",
     "Pooled": "workload",
-    "Ragged": "data.ragged",
+    "Ragged": "loader.ragged",
     "Recipe": "recipe",
     "RunError": "errors",
     "Workload": "workload",
@@ -50,7 +50,7 @@ _HOMES = {
     "from_keras": "adapters.keras",
     "from_scheduler": "adapters.scheduler",
     "predict": "api.using",
-    "read_images": "datasets.images.reading",
+    "read_images": "readers.images.reading",
     "scale": "api.commands",
     "train": "api.commands",
 }

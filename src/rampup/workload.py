@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rampup.data.feed import Collate, Transform
-from rampup.data.sources import MEMORY_BUDGET
 from rampup.direction import direction_by_name
 from rampup.errors import InputError
+from rampup.loader.feed import Collate, Transform
+from rampup.loader.sources import MEMORY_BUDGET
 from rampup.recipe import Recipe
 from rampup.secrets import redacted
 

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rampup.data.parquet.files import ParquetFiles
-from rampup.datasets import shuffling
+from rampup.loader.parquet.files import ParquetFiles
+from rampup.readers import shuffling
 
 
 def sessions(path, count=20_000):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from rampup.api import machines
+from rampup.distributed.rendezvous import LOOPBACK, free_ports, local_rendezvous
 from rampup.launch.horovod import digest_of, rendezvous_server, uses_horovod
-from rampup.launch.meeting import LOOPBACK, free_ports, local_meeting
 from rampup.launch.script import run_script
 from rampup.world import World
 
@@ -85,7 +85,7 @@ def test_the_tasks_of_another_launcher_meet_with_keys_of_their_own(monkeypatch, 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("rampup.launch.script.stop_requests", lambda _: nullcontext([]))  # Threads get no signals.
     write({"a.py": CLIENT})
-    meeting = local_meeting(2)
+    meeting = local_rendezvous(2)
 
     def task(rank):
         return run_script([sys.executable, "a.py"], [World(rank, 2, rank, 2, launcher="srun")], meeting, True)

@@ -14,8 +14,8 @@ import pytest
 import scipy.sparse
 from PIL import Image
 
-from rampup.data.sources import open_source
 from rampup.engine.identity.content import data_digests
+from rampup.loader.sources import open_source
 
 held = np.zeros(1)  # It only shares its name with an attribute.
 

@@ -7,8 +7,8 @@ import pytest
 
 from rampup import Recipe
 from rampup.runs.results import Description, Evaluation, Machine, Measurement, Result
+from rampup.tuning.probe import _options, _winners
 from rampup.tuning.search import Problem, Search
-from rampup.tuning.speeds import _options, _winners
 
 ROWS = 1_000_000
 PROTOTYPE = Recipe(lr=0.001, batch_size=64, epochs=10)

@@ -10,13 +10,13 @@ from formats.make import TINY
 
 from rampup import InputError, Recipe, RunError
 from rampup.errors import OutOfMemoryError
-from rampup.launch.blame import DISK_FULL, first_failure
-from rampup.launch.watchdog import Watchdog
-from rampup.runs.beats import Beat
+from rampup.faults.heartbeat import Beat
+from rampup.faults.root_cause import DISK_FULL, first_failure
+from rampup.faults.watchdog import Watchdog
 from rampup.runs.files import cannot_write
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Measurement, Probe
-from rampup.tuning.faults import blame, is_in_doubt
+from rampup.tuning.blame import blame, is_in_doubt
 
 OUTAGES = [
     RunError("The run failed. model.py, line 3: OSError: [Errno 116] Stale file handle"),

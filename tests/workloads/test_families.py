@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import rampup
-from rampup.data.ragged import Ragged
+from rampup.loader.ragged import Ragged
 from rampup.workloads.recommendation.autoencoder import ranking_metrics
 
 pytestmark = pytest.mark.usefixtures("shared_launcher")

@@ -66,7 +66,7 @@ def test_a_unet_learns_membranes(learnt, real_data):
 def test_a_transformer_learns_german(learnt, real_data):
     from sacrebleu import corpus_bleu
 
-    from rampup.datasets.texts import read_pairs
+    from rampup.readers.texts import read_pairs
 
     scores, untrained = learnt("transformer", real_data / "multi30k", epochs=2)
     pairs = read_pairs(real_data / "multi30k", None, None)

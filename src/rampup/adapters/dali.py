@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from rampup.data.randomness import RowRandom
 from rampup.errors import InputError, unknown
 from rampup.extras import require
+from rampup.loader.randomness import RowRandom
 from rampup.world import World
 
 _GIVEN_BY_NAME = ("device", "training")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rampup.data.randomness import lent_generators
 from rampup.errors import InputError, unknown
 from rampup.extras import require
+from rampup.loader.randomness import lent_generators
 from rampup.workload import Workload
 
 Metric = Callable[[Any, Any], Any]

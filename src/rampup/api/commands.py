@@ -12,11 +12,12 @@ from typing import Any
 
 from rampup.api.request import PathLike, build_spec, command_line, require_alone
 from rampup.api.runner import Runner
-from rampup.api.team import Team
 from rampup.disk import expanded
+from rampup.distributed.allocation import allocated_nodes
+from rampup.distributed.group import Group
 from rampup.durations import parse_duration
 from rampup.errors import InputError, RunError
-from rampup.launch.slurm.allocation import allocated_nodes
+from rampup.faults.signals import NOTICES, is_preemption, stop_requests
 from rampup.recipe import Recipe
 from rampup.recipe.file import recipe_text
 from rampup.report.live import Display
@@ -24,7 +25,6 @@ from rampup.report.tracking import checked_trackers, tracked
 from rampup.runs.files import Stored, write_text
 from rampup.runs.folder import RunFolder, claim, default_path, require_free
 from rampup.runs.results import Description, Result
-from rampup.runs.signals import NOTICES, is_preemption, stop_requests
 from rampup.runs.spec import RunSpec
 from rampup.tuning.trial_folders import finished_trials
 from rampup.workload import Workload
@@ -66,14 +66,14 @@ def train(
         RunError: The run crashed.
     """
     with stop_requests(NOTICES):
-        team, trackers = Team(), checked_trackers(track)
-        spec = team.agreed(lambda: build_spec(workload, data, recipe, seed, init_from, changes, same_code))
-        runner = Runner(workload, Display(quiet or team.world.rank > 0), training=True, team=team)
+        group, trackers = Group(), checked_trackers(track)
+        spec = group.agreed(lambda: build_spec(workload, data, recipe, seed, init_from, changes, same_code))
+        runner = Runner(workload, Display(quiet or group.world.rank > 0), training=True, group=group)
         if dry_run:
             require_alone("--dry-run")
             return describe(spec, runner)
-        path = partial(team.default_path, spec) if out is None and not resume else partial(_path, out, spec, resume)
-        with closing(runner), team.claim(path, spec, resume or team.restarted) as folder:
+        path = partial(group.default_path, spec) if out is None and not resume else partial(_path, out, spec, resume)
+        with closing(runner), group.claim(path, spec, resume or group.restarted) as folder:
             earlier = Result.read_if_sound(folder.result)
             if earlier and earlier.is_complete(spec.settings.get("max_steps")):
                 runner.run(folder, "Comparing")  # It trains nothing, and refuses other work.
@@ -81,7 +81,7 @@ def train(
                 return as_dict(earlier, folder)
             if resume and not folder.saved_checkpoints():
                 runner.say(f"There is no checkpoint in {folder.path}, so the run starts from step 0.")
-            return as_dict(_trained(folder, spec, runner, trackers, speaks=team.world.rank == 0), folder)
+            return as_dict(_trained(folder, spec, runner, trackers, speaks=group.world.rank == 0), folder)
 
 
 def _trained(folder: RunFolder, spec: RunSpec, runner: Runner, trackers: Sequence[str], speaks: bool) -> Result:

@@ -8,22 +8,22 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rampup.data.parquet.files import ParquetFiles, is_parquet
-from rampup.data.sources import MEMORY_BUDGET, byte_size
-from rampup.datasets import fetching
-from rampup.datasets.cache import cached, content_digest, making_folder
-from rampup.datasets.inspection import describe_files
-from rampup.datasets.logs.entries import find_entries
-from rampup.datasets.logs.prepared import Manifest, Prepared
-from rampup.datasets.logs.preparing import prepare as prepare_log
-from rampup.datasets.logs.roles import LogOptions, roles_named
-from rampup.datasets.options import options_of, require_known
-from rampup.datasets.published import PUBLISHED
-from rampup.datasets.sessions.cutting import MANIFEST, SessionOptions, Sessions, prepare_sessions
-from rampup.datasets.sessions.days import holds_days
-from rampup.datasets.shuffling import write_shuffled
 from rampup.disk import expanded
 from rampup.errors import InputError
+from rampup.loader.parquet.files import ParquetFiles, is_parquet
+from rampup.loader.sources import MEMORY_BUDGET, byte_size
+from rampup.readers import fetching
+from rampup.readers.cache import cached, content_digest, making_folder
+from rampup.readers.inspection import describe_files
+from rampup.readers.logs.entries import find_entries
+from rampup.readers.logs.prepared import Manifest, Prepared
+from rampup.readers.logs.preparing import prepare as prepare_log
+from rampup.readers.logs.roles import LogOptions, roles_named
+from rampup.readers.options import options_of, require_known
+from rampup.readers.published import PUBLISHED
+from rampup.readers.sessions.cutting import MANIFEST, SessionOptions, Sessions, prepare_sessions
+from rampup.readers.sessions.days import holds_days
+from rampup.readers.shuffling import write_shuffled
 from rampup.report.live import Display
 
 

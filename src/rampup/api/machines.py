@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from rampup.api.runner import Runner
-from rampup.api.team import Team
+from rampup.distributed.allocation import allocated_nodes, require_consistent_tasks
+from rampup.distributed.group import Group
+from rampup.distributed.rendezvous import find_rendezvous, local_rendezvous
 from rampup.errors import InputError
 from rampup.launch.horovod import lacks_gloo, mpiexec_for, uses_horovod
 from rampup.launch.local import require_devices
-from rampup.launch.meeting import find_meeting, local_meeting
 from rampup.launch.script import run_script, runnable
-from rampup.launch.slurm.allocation import allocated_nodes, require_consistent_tasks
 from rampup.report.live import Display
 from rampup.runs.results import Examination
 from rampup.runs.spec import RunSpec
@@ -39,40 +39,42 @@ def run(command: Sequence[str], devices: int | None) -> tuple[int, str]:
     horovod = uses_horovod(command)
     if through_mpi := horovod and "HOROVOD_CONTROLLER" not in os.environ and lacks_gloo(command[0]):
         os.environ.update(HOROVOD_CONTROLLER="mpi", HOROVOD_CPU_OPERATIONS="mpi")
-    rendezvous = horovod and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "mpi"
+    for_horovod = horovod and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "mpi"
     if world.size == 1:
         require_devices(size := 1 if devices is None else devices)
         if through_mpi and size > 1:
             mpiexec = mpiexec_for(command[0])
             os.execv(mpiexec, [mpiexec, "-n", str(size), sys.executable, "-m", "rampup", "run", "--", *command])
-        return run_script(command, [World(rank, size, rank) for rank in range(size)], local_meeting(size), rendezvous)
-    meeting = find_meeting(world)
-    if devices not in (None, here := meeting.hosts.count(meeting.hosts[world.rank])):
+        return run_script(
+            command, [World(rank, size, rank) for rank in range(size)], local_rendezvous(size), for_horovod
+        )
+    rendezvous = find_rendezvous(world)
+    if devices not in (None, here := rendezvous.hosts.count(rendezvous.hosts[world.rank])):
         raise InputError(
             f"{world.launcher} started {here} task(s) on this node, but --devices is {devices}. Leave it out."
         )
-    return run_script(command, [world], meeting, rendezvous)
+    return run_script(command, [world], rendezvous, for_horovod)
 
 
 def doctor(devices: int | None, nodes: int | None) -> dict[str, Any]:
     """By default every GPU of every allocated node takes part, or two processes on each if there is at most one."""
-    team = Team()
-    runner = Runner("doctor", Display(quiet=team.world.rank > 0), team=team)
+    group = Group()
+    runner = Runner("doctor", Display(quiet=group.world.rank > 0), group=group)
 
     def examination(**counts: int | None) -> Examination:
         settings = {name: count for name, count in counts.items() if count is not None}
-        spec = team.agreed(lambda: RunSpec(kind="doctor", workload="doctor", settings=settings))
+        spec = group.agreed(lambda: RunSpec(kind="doctor", workload="doctor", settings=settings))
         parent = "." if spec.nodes > 1 else None  # Other nodes must see it.
-        with team.claim(lambda: Path(tempfile.mkdtemp(prefix=".rampup-doctor-", dir=parent)), spec, False) as folder:
+        with group.claim(lambda: Path(tempfile.mkdtemp(prefix=".rampup-doctor-", dir=parent)), spec, False) as folder:
             found = runner.run(folder, "Examining") or Examination.read(folder.result)
-            if team.world.rank == 0:
+            if group.world.rank == 0:
                 with suppress(OSError):
                     shutil.rmtree(folder.path)
         assert isinstance(found, Examination)
         return found
 
     with closing(runner):
-        if team.store is None:
+        if group.store is None:
             nodes = max(1, allocated_nodes()) if nodes is None else nodes
             if devices is None:
                 gpus = examination().machine.gpus
@@ -80,7 +82,7 @@ def doctor(devices: int | None, nodes: int | None) -> dict[str, Any]:
             require_devices(min(devices, nodes))
         found = examination(devices=devices, nodes=nodes)
     launch = {
-        "launcher": team.world.launcher,
+        "launcher": group.world.launcher,
         "programs": [name for name in _PROGRAMS if shutil.which(name)],
         "variables": {name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ},
     }

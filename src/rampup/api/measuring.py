@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rampup.api.request import build_spec
 from rampup.api.runner import Runner
-from rampup.api.team import Team
 from rampup.bench.plan import Run
+from rampup.distributed.group import Group
 from rampup.report.live import Display
 from rampup.runs.folder import RunFolder
 from rampup.runs.spec import RunSpec
@@ -14,8 +14,8 @@ from rampup.runs.spec import RunSpec
 
 def measure(folder: Path) -> None:
     """The command that a workload's attempt runs. It leaves its result in the folder, or why there is none."""
-    paths, team = RunFolder(folder), Team()
-    with closing(runner := Runner(RunSpec.read(paths.spec).workload, Display(quiet=True), team=team)):
+    paths, group = RunFolder(folder), Group()
+    with closing(runner := Runner(RunSpec.read(paths.spec).workload, Display(quiet=True), group=group)):
         runner.run(paths, "Measuring")
 
 

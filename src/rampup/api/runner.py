@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from rampup.api.team import Team
+from rampup.distributed.group import Group
 from rampup.errors import InputError, RunError
 from rampup.launch.local import LocalLauncher
 from rampup.launch.slurm import steps
@@ -20,12 +20,12 @@ from rampup.world import World
 
 @dataclass
 class Runner:
-    """A `Workload` object runs in this process, and so does a rank of a team. A name or a file runs in fresh ones."""
+    """A `Workload` object runs in this process, and so does a rank of a group. A name or a file runs in fresh ones."""
 
     workload: object
     display: Display
     training: bool = False  # one run that the user watches in detail, and that reports its own interruption
-    team: Team | None = None
+    group: Group | None = None
     _launcher: LocalLauncher | None = None
 
     def say(self, text: str) -> None:
@@ -34,9 +34,9 @@ class Runner:
     def run(self, folder: RunFolder, label: str) -> Stored | None:
         """Returns the result if this process made it. It is in the folder either way."""
         spec, given = RunSpec.read(folder.spec), self.workload if isinstance(self.workload, Workload) else None
-        with _redacting_logs(folder, self.team), self.display.watching(folder, label, detailed=self.training):
-            if self.team and self.team.store:
-                return _run_as_rank(folder, given, self.team)
+        with _redacting_logs(folder, self.group), self.display.watching(folder, label, detailed=self.training):
+            if self.group and self.group.store:
+                return _run_as_rank(folder, given, self.group)
             self.require(spec.ranks_per_node, spec.nodes)
             if given:
                 return _run_here(folder, given)
@@ -60,12 +60,12 @@ class Runner:
 
 
 @contextmanager
-def _redacting_logs(folder: RunFolder, team: Team | None) -> Iterator[None]:
+def _redacting_logs(folder: RunFolder, group: Group | None) -> Iterator[None]:
     """What a workload's own subprocesses print reaches the logs past Python's streams, so it is redacted afterwards."""
     try:
         yield
     finally:
-        for log in () if team and team.store else folder.path.glob("rank-*.log"):
+        for log in () if group and group.store else folder.path.glob("rank-*.log"):
             with suppress(OSError):
                 text = log.read_bytes().decode(errors="surrogateescape")
                 if (shown := redacted(text)) != text:
@@ -74,7 +74,7 @@ def _redacting_logs(folder: RunFolder, team: Team | None) -> Iterator[None]:
 
 def _run_here(folder: RunFolder, workload: Workload) -> Stored:
     from rampup.engine.execute import execute
-    from rampup.engine.failures import as_failure
+    from rampup.faults.exceptions import as_failure
 
     try:
         return execute(folder, World(), workload)
@@ -84,9 +84,9 @@ def _run_here(folder: RunFolder, workload: Workload) -> Stored:
         raise as_failure(error, World(), folder).error() from error
 
 
-def _run_as_rank(folder: RunFolder, workload: Workload | None, team: Team) -> Stored:
+def _run_as_rank(folder: RunFolder, workload: Workload | None, group: Group) -> Stored:
     from rampup.engine.execute import execute
-    from rampup.engine.member import ending_together
+    from rampup.faults.peer_exit import ending_together
 
-    with ending_together(folder, team.world):
-        return execute(folder, team.world, workload, team.store)
+    with ending_together(folder, group.world):
+        return execute(folder, group.world, workload, group.store)

@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 from rampup.api.commands import description_of
 from rampup.api.runner import Runner
-from rampup.datasets.cache import cache_folders
 from rampup.disk import expanded
 from rampup.durations import parse_duration
 from rampup.errors import InputError
 from rampup.launch.sites import Site, load_site
 from rampup.launch.slurm import queue
-from rampup.launch.slurm.batch import Batch, Container, batch_script
+from rampup.launch.slurm.sbatch import Container, JobRequest, batch_script
+from rampup.readers.cache import cache_folders
 from rampup.report.live import Display
 from rampup.runs.files import write_text, writing
 from rampup.runs.folder import RunFolder, default_path, require_free
@@ -65,7 +65,7 @@ def use_cache_of(site: str) -> None:
         os.environ["RAMPUP_DATA"] = str(folder)
 
 
-def plan(asked: Submission, display: Display) -> tuple[Batch, str]:
+def plan(asked: Submission, display: Display) -> tuple[JobRequest, str]:
     """The job and its script, once everything has been checked that can be without Slurm."""
     site, spec, verb = load_site(asked.site), asked.spec, asked.words[0]
     if asked.resume and asked.out is None:
@@ -85,7 +85,7 @@ def plan(asked: Submission, display: Display) -> tuple[Batch, str]:
         raise InputError(f"{tasks} tasks of {cores} core(s) do not fit a node of {site.cores_per_node}. Ask for fewer.")
     container = _container(asked, site, folder)
     cache = {"RAMPUP_DATA": str(cache_folders()[0])} if container else {}
-    job = Batch(
+    job = JobRequest(
         name=asked.name if asked.name is not None else re.sub(r"[^\w.-]+", "-", folder.path.name),
         words=_words(asked, folder, tasks, nodes),
         folder=folder,
@@ -129,7 +129,7 @@ def _load(spec: RunSpec, folder: RunFolder, display: Display) -> None:
         raise InputError(f"The run in {folder.path} cannot go on, since {change}. Resume it as it was.")
 
 
-def submit(job: Batch, script: str) -> queue.Job:
+def submit(job: JobRequest, script: str) -> queue.Job:
     folder = job.folder
     if (record := folder.slurm / "job.json").exists():
         earlier = queue.Job.read(record)

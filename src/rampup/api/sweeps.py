@@ -7,19 +7,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from rampup.api.attempts import Attempts
-from rampup.api.outdated import set_aside_outdated
 from rampup.api.request import command_line
 from rampup.api.runner import Runner
+from rampup.bench.attempts import Attempts
 from rampup.bench.comparing import Change, compare
 from rampup.bench.document import Document
 from rampup.bench.file import read_file
+from rampup.bench.init_file import starter_file
+from rampup.bench.outdated import set_aside_outdated
 from rampup.bench.plan import Run, plan_runs
 from rampup.bench.results import THROUGHPUT, Attempt, Sweep, attempt_folder, attempts_of, notes_of, row_of
 from rampup.bench.scaling import scaling_curves
 from rampup.bench.scheduling import in_parallel
 from rampup.bench.standard import TEMPLATES
-from rampup.bench.starter import starter_file
 from rampup.disk import expanded
 from rampup.errors import InputError
 from rampup.launch.sites import load_site
@@ -102,7 +102,7 @@ def bench(
             _do_the_rest(attempts, runs, done, trackers, display)
         finally:
             (sweep := _summary(path, attempts, runs, done)).write(out / _SUMMARY)
-        from rampup.report.sweep import write_outputs
+        from rampup.bench.page import write_outputs
 
         write_outputs(sweep, out)
     return {**sweep.model_dump(mode="json"), "out": str(out)}
@@ -174,7 +174,7 @@ def report(folders: Sequence[Path], tolerance: float, html: Path | None) -> tupl
     sweeps = list(map(read_sweep, folders))
     changes = [compare(sweeps[0], later, tolerance) for later in sweeps[1:]]
     if html:
-        from rampup.report.sweep import render
+        from rampup.bench.page import render
 
         if html.exists():
             raise InputError(f"{html} exists already. Give another name, or remove it.")

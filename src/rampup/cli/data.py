@@ -7,8 +7,8 @@ from rich.console import Console
 from typer import Argument, Option, Typer
 
 from rampup.cli import options, output
-from rampup.datasets.published import PUBLISHED
 from rampup.errors import InputError
+from rampup.readers.published import PUBLISHED
 from rampup.wording import memory
 
 app = Typer(

@@ -13,15 +13,15 @@ from socket import socket
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Read when torch loads. Its warnings are about our use of DDP.
 gc.disable()  # Collections take a fifth of the time of these imports, and find nothing.
 
+from rampup.distributed.collectives import connect
 from rampup.engine.execute import execute
-from rampup.engine.failures import as_failure
-from rampup.engine.member import ending_together
-from rampup.engine.torch.ranks import connect
 from rampup.errors import InputError, RunError
-from rampup.launch.blame import DISK_FULL
-from rampup.launch.server import serve
+from rampup.faults.exceptions import as_failure
+from rampup.faults.peer_exit import ending_together
+from rampup.faults.root_cause import DISK_FULL
+from rampup.faults.signals import NOTICES, stop_requests
+from rampup.launch.fork_server import serve
 from rampup.runs.folder import RunFolder
-from rampup.runs.signals import NOTICES, stop_requests
 from rampup.world import World
 
 gc.freeze()

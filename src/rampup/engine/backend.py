@@ -5,10 +5,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from rampup.data.batch import Share
-from rampup.data.feed import Feed
-from rampup.data.order import Span
 from rampup.engine.scalars import Scalar
+from rampup.loader.batch import Share
+from rampup.loader.feed import Feed
+from rampup.loader.order import Span
 from rampup.recipe import Recipe
 from rampup.recipe.schedule import Step
 from rampup.runs.results import Profile

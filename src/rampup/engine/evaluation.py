@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from rampup.engine.backend import Backend, Sum
-from rampup.engine.job import Job
-from rampup.engine.pulse import EVALUATING
+from rampup.engine.context import RunContext
 from rampup.engine.scalars import CHANGES_FORM, Parts, Scalar, metric_refusal
 from rampup.errors import InputError
+from rampup.faults.heartbeat import EVALUATING
 from rampup.workload import Pooled, Workload
 
 Metrics = Callable[..., Mapping[str, Any]]
@@ -36,25 +36,25 @@ def named_metrics(values: Any) -> Mapping[str, Any]:
     return values
 
 
-def evaluate(job: Job, backend: Backend, split: str, metrics: Metrics) -> dict[str, float]:
-    return {name: each.mean for name, each in sums_over(job, backend, split, metrics).items()}
+def evaluate(run: RunContext, backend: Backend, split: str, metrics: Metrics) -> dict[str, float]:
+    return {name: each.mean for name, each in sums_over(run, backend, split, metrics).items()}
 
 
-def sums_over(job: Job, backend: Backend, split: str, metrics: Metrics) -> dict[str, Sum]:
+def sums_over(run: RunContext, backend: Backend, split: str, metrics: Metrics) -> dict[str, Sum]:
     """Sums are added over batches and ranks, to be divided once. Pooled metrics see all rows at once, in order."""
     parts: dict[str, list[Any]] = {}
     functions = {}
-    job.pulse.mark(EVALUATING)
-    with backend.evaluating(), closing(backend.stage(job.feeds[split], job.evaluation_spans(split))) as shares:
+    run.heartbeat.mark(EVALUATING)
+    with backend.evaluating(), closing(backend.stage(run.feeds[split], run.evaluation_spans(split))) as shares:
         for share in shares:
-            job.pulse.mark(EVALUATING)
+            run.heartbeat.mark(EVALUATING)
             for name, value in backend.measure(metrics, share).items():
                 if isinstance(value, Pooled):
                     functions[name] = value.function
                 part = value if isinstance(value, Sum | Scalar) else (share.rows[: share.real], *value.columns)
                 parts.setdefault(name, []).append(part)
     by_rank = backend.gather(parts)
-    job.pulse.mark("computing the metrics")
+    run.heartbeat.mark("computing the metrics")
     everyones = {name: [part for each in by_rank for part in each.get(name, [])] for name in by_rank[0]}
     strict = not isinstance(metrics, LossAsMetric)
     return {

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import torch
 
+from rampup.distributed.collectives import Ranks
+from rampup.engine import hardware
 from rampup.engine.backend import Backend
-from rampup.engine.job import Job
-from rampup.engine.torch import hardware, rehearsal
+from rampup.engine.context import RunContext
+from rampup.engine.torch import sanity_check
 from rampup.engine.torch.backend import TorchBackend
-from rampup.engine.torch.ranks import Ranks
 from rampup.extras import require
 from rampup.runs.results import Machine
 from rampup.workload import Workload
@@ -18,8 +19,8 @@ from rampup.world import World
 
 
 class Framework(NamedTuple):
-    backend: Callable[[Job, bool], Backend]
-    meeting_device: Callable[[World], torch.device]  # on which the ranks add up numbers and agree
+    backend: Callable[[RunContext, bool], Backend]
+    collective_device: Callable[[World], torch.device]  # on which the ranks add up numbers and agree
     joined: Callable[[World, Ranks], AbstractContextManager[None]]  # its own connections, once the ranks have met
     machine: Callable[[], Machine]
 
@@ -34,10 +35,10 @@ def framework_of(workload: Workload) -> Framework:
     return Framework(JaxBackend, lambda _: hardware.CPU, devices.joined, devices.describe_machine)
 
 
-def rehearse(job: Job) -> list[str]:
+def rehearse(run: RunContext) -> list[str]:
     """Tries the workload on a few rows, apart from the run. Raises `InputError` for a mistake, and returns notes."""
-    return [] if job.workload.is_jax else rehearsal.rehearse(job)
+    return [] if run.workload.is_jax else sanity_check.rehearse(run)
 
 
-def open_backend(job: Job, noiseless: bool = False) -> Backend:
-    return framework_of(job.workload).backend(job, noiseless)
+def open_backend(run: RunContext, noiseless: bool = False) -> Backend:
+    return framework_of(run.workload).backend(run, noiseless)

@@ -4,8 +4,8 @@ import inspect
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from rampup.engine.failures import locate
 from rampup.extras import lacking_extras
+from rampup.faults.exceptions import locate
 
 
 def registered_workloads() -> list[dict[str, Any]]:

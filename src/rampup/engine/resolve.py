@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from rampup.engine.failures import blaming_the_workload
 from rampup.errors import InputError, unknown
 from rampup.extras import require_extras
+from rampup.faults.exceptions import blaming_the_workload
 from rampup.recipe import Recipe
 from rampup.runs.modules import is_local
 from rampup.runs.spec import RunSpec, split_reference

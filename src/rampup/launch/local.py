@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from rampup.errors import InputError, RunError
-from rampup.launch.blame import DISK_FULL, first_failure
-from rampup.launch.watchdog import Watchdog
+from rampup.faults.root_cause import DISK_FULL, first_failure
+from rampup.faults.signals import ALL, stop_requests
+from rampup.faults.watchdog import Watchdog
 from rampup.runs.folder import RunFolder
-from rampup.runs.signals import ALL, stop_requests
 from rampup.secrets import kept_secrets
 
 MAX_DEVICES = 64

@@ -12,23 +12,23 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
+from rampup.distributed.rendezvous import LOOPBACK, Rendezvous, gathered, loopback_interface
 from rampup.errors import InputError
+from rampup.faults.signals import ALL, stop_requests
 from rampup.launch.horovod import digest_of, rendezvous_server, rendezvous_variables
-from rampup.launch.meeting import LOOPBACK, Meeting, gathered, loopback_interface
-from rampup.runs.signals import ALL, stop_requests
 from rampup.world import World
 
 _GRACE_SECONDS = 10
 
 
-def variables(world: World, meeting: Meeting) -> dict[str, str]:
-    host, nodes = meeting.hosts[world.rank], list(dict.fromkeys(meeting.hosts))
-    neighbours = [rank for rank, each in enumerate(meeting.hosts) if each == host]
+def variables(world: World, rendezvous: Rendezvous) -> dict[str, str]:
+    host, nodes = rendezvous.hosts[world.rank], list(dict.fromkeys(rendezvous.hosts))
+    neighbours = [rank for rank, each in enumerate(rendezvous.hosts) if each == host]
     if neighbours.index(world.rank) != world.local_rank:
         raise InputError("The ranks do not fill one node after the other. Start them with --distribution=block.")
-    address, port = meeting.torch_address if world.launcher else (LOOPBACK, meeting.torch_port)
-    workers = [f"{each}:{port}" for each, port in zip(meeting.hosts, meeting.rank_ports, strict=True)]
-    across = [node for node in nodes if meeting.hosts.count(node) > world.local_rank]
+    address, port = rendezvous.torch_address if world.launcher else (LOOPBACK, rendezvous.torch_port)
+    workers = [f"{each}:{port}" for each, port in zip(rendezvous.hosts, rendezvous.rank_ports, strict=True)]
+    across = [node for node in nodes if rendezvous.hosts.count(node) > world.local_rank]
     found: dict[str, object] = {
         "RANK": world.rank,
         "WORLD_SIZE": world.size,
@@ -38,7 +38,7 @@ def variables(world: World, meeting: Meeting) -> dict[str, str]:
         "NODE_RANK": nodes.index(host),
         "MASTER_ADDR": address,
         "MASTER_PORT": port,
-        "JAX_COORDINATOR_ADDRESS": f"{meeting.hosts[0]}:{meeting.jax_port}",
+        "JAX_COORDINATOR_ADDRESS": f"{rendezvous.hosts[0]}:{rendezvous.jax_port}",
         "JAX_NUM_PROCESSES": world.size,
         "JAX_PROCESS_ID": world.rank,
         "TF_CONFIG": json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": world.rank}}),
@@ -68,15 +68,17 @@ def runnable(command: Sequence[str]) -> list[str]:
     return list(command)
 
 
-def run_script(command: Sequence[str], worlds: Sequence[World], meeting: Meeting, rendezvous: bool) -> tuple[int, str]:
+def run_script(
+    command: Sequence[str], worlds: Sequence[World], rendezvous: Rendezvous, for_horovod: bool
+) -> tuple[int, str]:
     """Starts one process for each of `worlds`, and passes signals on. If one fails, the others are ended.
 
-    With `rendezvous`, they get Horovod's. Returns the exit status of the first that failed, or 0, and a sentence.
+    With `for_horovod`, they get Horovod's rendezvous server. Returns the exit status of the first that failed, or 0, and a sentence.
     """
-    environments = [variables(world, meeting) for world in worlds]
+    environments = [variables(world, rendezvous) for world in worlds]
     with ExitStack() as stack:
-        if rendezvous:
-            access = stack.enter_context(_rendezvous(worlds[0], meeting))
+        if for_horovod:
+            access = stack.enter_context(_horovod_access(worlds[0], rendezvous))
             environments = [environment | access for environment in environments]
         requests = stack.enter_context(stop_requests((*ALL, signal.SIGHUP)))
         ranks: list[subprocess.Popen[bytes]] = []
@@ -101,9 +103,9 @@ def run_script(command: Sequence[str], worlds: Sequence[World], meeting: Meeting
 
 
 @contextmanager
-def _rendezvous(world: World, meeting: Meeting) -> Iterator[dict[str, str]]:
+def _horovod_access(world: World, rendezvous: Rendezvous) -> Iterator[dict[str, str]]:
     """Yields the variables that admit this process's ranks. Each task draws a key, and only its digest travels."""
-    key, address = secrets.token_hex(16), (meeting.hosts[0], meeting.horovod_port)
+    key, address = secrets.token_hex(16), (rendezvous.hosts[0], rendezvous.horovod_port)
     digests = gathered(world, "keys", digest_of(key)) if world.launcher and world.size > 1 else [digest_of(key)]
     with rendezvous_server(*address, digests) if world.rank == 0 else nullcontext():
         yield rendezvous_variables(*address, key)

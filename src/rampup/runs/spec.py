@@ -60,6 +60,12 @@ class RunSpec(Stored):
     def ranks_per_node(self) -> int:
         return 1 if self._given("strategy") == "dp" else self.devices
 
+    @property
+    def asked_keys(self) -> set[str]:
+        """The recipe keys that were given for this run, and so hold even where they equal the workload's recipe."""
+        from_file = self.recipe if isinstance(self.recipe, dict) and not self.as_declared else {}
+        return {*self.settings, *from_file}
+
     def _given(self, key: str) -> Any:
         return {**(self.recipe if isinstance(self.recipe, dict) else {}), **self.settings}.get(key)
 

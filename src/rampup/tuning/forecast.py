@@ -4,9 +4,9 @@ import math
 
 from rampup.errors import InputError
 from rampup.tuning.allowance import usual_search_seconds
+from rampup.tuning.probe import PROBES_SHARE
 from rampup.tuning.prototype import Prototype
 from rampup.tuning.request import Request
-from rampup.tuning.speeds import PROBES_SHARE
 from rampup.tuning.timing import stretch_seconds
 from rampup.tuning.verdict import FIRST_LOOK
 from rampup.wording import duration

@@ -17,12 +17,12 @@ from rampup.tuning.ladder import climb
 from rampup.tuning.opening import open_search
 from rampup.tuning.outcome import Outcome, Trial, Verdict
 from rampup.tuning.patience import REPEATED_RUNS, Patience
+from rampup.tuning.probe import PROBES_SHARE, Speeds, probe_speeds
 from rampup.tuning.prototype import Prototype
 from rampup.tuning.reference import mean_and_noise, warnings_about
 from rampup.tuning.request import Request
 from rampup.tuning.run_warnings import warnings_of
 from rampup.tuning.search import Problem, Search
-from rampup.tuning.speeds import PROBES_SHARE, Speeds, probe_speeds
 from rampup.tuning.speedup import first_reach
 from rampup.tuning.timing import stretch_seconds
 from rampup.tuning.trials import Runner

@@ -9,7 +9,7 @@ from typing import Any
 from rampup.recipe import Recipe
 from rampup.recipe.scaling import at_batch_size, scaled_betas
 from rampup.runs.results import Measurement, Result
-from rampup.tuning.speeds import knee, seconds_for
+from rampup.tuning.probe import knee, seconds_for
 
 WARMUP = 0.3  # Long warm-ups let large batches take higher rates. A short one is tried where that fails.
 _MIN_STEPS = 300  # for the first trial

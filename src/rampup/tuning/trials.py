@@ -16,8 +16,8 @@ from rampup.runs.folder import RunFolder
 from rampup.runs.identity import difference
 from rampup.runs.results import Description, Measurement, Probe, Result
 from rampup.runs.spec import RunSpec
+from rampup.tuning.blame import Blame, blame, is_in_doubt
 from rampup.tuning.clock import Run, held_up, read_events
-from rampup.tuning.faults import Blame, blame, is_in_doubt
 from rampup.tuning.load import DISTURBED, Load, Meter
 from rampup.tuning.patience import Patience
 from rampup.tuning.trial_folders import MARKER, Finished, Stage, Task, TrialFolders

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rampup.datasets.images.decoding import Pixels, decode, find_pictures
-from rampup.datasets.images.images import Images
-from rampup.datasets.images.reading import read_images
-from rampup.datasets.splits import sizes_text, with_held_out
 from rampup.errors import InputError
 from rampup.extras import require
+from rampup.readers.images.decoding import Pixels, decode, find_pictures
+from rampup.readers.images.images import Images
+from rampup.readers.images.reading import read_images
+from rampup.readers.splits import sizes_text, with_held_out
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload

@@ -13,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rampup.data.randomness import RowRandom
-from rampup.datasets.interactions import Split, leave_last_out, read_log
-from rampup.datasets.logs.preparing import prepare
-from rampup.datasets.logs.roles import LogOptions
-from rampup.datasets.options import options_of, require_known
-from rampup.datasets.pairs import Pairs
-from rampup.datasets.synthetic import synthetic_log
 from rampup.errors import InputError
+from rampup.loader.randomness import RowRandom
+from rampup.readers.interactions import Split, leave_last_out, read_log
+from rampup.readers.logs.preparing import prepare
+from rampup.readers.logs.roles import LogOptions
+from rampup.readers.options import options_of, require_known
+from rampup.readers.pairs import Pairs
+from rampup.readers.synthetic import synthetic_log
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from rampup.datasets.images.masks import Masked, find_images, read_masked
-from rampup.datasets.splits import sizes_text, with_held_out
 from rampup.errors import InputError
 from rampup.extras import require
+from rampup.readers.images.masks import Masked, find_images, read_masked
+from rampup.readers.splits import sizes_text, with_held_out
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Workload

@@ -7,11 +7,12 @@ import toys
 from torch.testing import assert_close
 
 from rampup import InputError, Recipe
-from rampup.data.feed import Feed
-from rampup.data.order import Span
-from rampup.data.sources import open_source
-from rampup.engine.torch import flags, hardware, objective
+from rampup.engine import hardware
+from rampup.engine.torch import flags, objective, settings
 from rampup.engine.torch.staging import stage
+from rampup.loader.feed import Feed
+from rampup.loader.order import Span
+from rampup.loader.sources import open_source
 from rampup.runs.results import Machine
 from rampup.world import World
 
@@ -70,28 +71,28 @@ def tf32_switches():
 )
 def test_tf32_is_switched_only_when_asked_for(pretend, precision, native, expected):
     pretend(1, (8, 0))
-    with hardware.settings_restored(hardware.CPU):
-        hardware.apply_settings(Recipe(precision=precision), World(), GPU, native)
+    with settings.settings_restored(hardware.CPU):
+        settings.apply_settings(Recipe(precision=precision), World(), GPU, native)
         assert tf32_switches() == expected
 
 
 def test_evaluation_and_the_next_recipe_get_the_users_switches_back(pretend):
     pretend(1, (8, 0))
-    with hardware.settings_restored(hardware.CPU):
-        hardware.apply_settings(Recipe(precision="bf16"), World(), GPU)
+    with settings.settings_restored(hardware.CPU):
+        settings.apply_settings(Recipe(precision="bf16"), World(), GPU)
         with flags.TF32.released():
             assert tf32_switches() == (False, True)
         assert tf32_switches() == (True, True)
-        hardware.apply_settings(Recipe(), World(), GPU)
+        settings.apply_settings(Recipe(), World(), GPU)
         assert tf32_switches() == (False, True)
 
 
 def test_switches_that_were_set_in_torchs_newer_form_come_back_too(pretend):
     pretend(1, (8, 0))
-    with hardware.settings_restored(hardware.CPU):
+    with settings.settings_restored(hardware.CPU):
         torch.backends.cudnn.conv.fp32_precision = "ieee"
-        hardware.apply_settings(Recipe(precision="tf32"), World(), GPU)
-        hardware.apply_settings(Recipe(), World(), GPU)
+        settings.apply_settings(Recipe(precision="tf32"), World(), GPU)
+        settings.apply_settings(Recipe(), World(), GPU)
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     assert tf32_switches() == (False, True)
 

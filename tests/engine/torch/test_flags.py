@@ -5,7 +5,8 @@ import torch
 import toys
 
 import rampup
-from rampup.engine.torch import hardware
+from rampup.engine import hardware
+from rampup.engine.torch import settings
 
 
 def flags():
@@ -28,7 +29,7 @@ def seen(tmp_path):
         rampup.train(workload, out=tmp_path, quiet=True, epochs=1, **changes)
         return found
 
-    with hardware.settings_restored(hardware.CPU):
+    with settings.settings_restored(hardware.CPU):
         torch.set_float32_matmul_precision("medium")
         torch.backends.cudnn.benchmark = True
         torch.set_num_threads(hardware._DEFAULT_THREADS + 1)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rampup
-from rampup.engine.torch import storage
+from rampup.engine import storage
 
 
 def stopped_and_unbroken(tmp_path, workload, **changes):

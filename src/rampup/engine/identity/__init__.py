@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from rampup.datasets.cache import content_digest
 from rampup.engine.backend import Backend
+from rampup.engine.context import RunContext
 from rampup.engine.identity.configuration import Opened, configuration_digests
 from rampup.engine.identity.content import data_digests
 from rampup.engine.identity.functions import functions_digest
-from rampup.engine.job import Job
 from rampup.engine.resolve import Loaded
+from rampup.readers.cache import content_digest
 from rampup.runs.folder import RunFolder
 from rampup.runs.identity import Identity, NamedFile, Options
 from rampup.runs.modules import module_digests
@@ -22,17 +22,17 @@ from rampup.runs.spec import OBJECT, split_reference
 from rampup.secrets import REFERENCE, hidden
 
 
-def identity_as_loaded(job: Job, loaded: Loaded, opened: Opened) -> Identity:
+def identity_as_loaded(run: RunContext, loaded: Loaded, opened: Opened) -> Identity:
     """The parts that need no model. It reads all the data once."""
-    spec = job.spec
+    spec = run.spec
     file, name = split_reference(spec.workload)
     modules = module_digests(loaded.file, loaded.modules) if loaded.file else {}
     modules[""] = f"{name} {modules.get('', '')}".strip()
-    digests = data_digests(job)
+    digests = data_digests(run)
     is_built_in = spec.workload != OBJECT and loaded.file is None
     return Identity(
         modules=None if spec.workload == OBJECT else modules,
-        functions=None if is_built_in else functions_digest(job.workload),
+        functions=None if is_built_in else functions_digest(run.workload),
         options=None if spec.workload == OBJECT else _options(loaded.arguments, loaded.defaults),
         data=digests["data"],
         folders=digests["folders"],
@@ -42,17 +42,17 @@ def identity_as_loaded(job: Job, loaded: Loaded, opened: Opened) -> Identity:
     )
 
 
-def identity_of(job: Job, backend: Backend) -> Identity:
+def identity_of(run: RunContext, backend: Backend) -> Identity:
     """The whole of it, once the model and its optimizer are built."""
     shapes = sorted((name, tuple(shape)) for name, shape in backend.shapes.items())
     built = {
         "shapes": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
         "recipe": backend.recipe,
-        "seed": job.spec.seed,
-        "declared_recipe": job.recipe,
-        "data_sample": job.fingerprint(),
+        "seed": run.spec.seed,
+        "declared_recipe": run.recipe,
+        "data_sample": run.fingerprint(),
     }
-    return job.identity.model_copy(update=built)
+    return run.identity.model_copy(update=built)
 
 
 def _options(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rampup.datasets.cache import files_digest
+from rampup.readers.cache import files_digest
 from rampup.runs.modules import is_local
 
 _ENDINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")

@@ -19,12 +19,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from rampup.data.parquet.source import Parquet
-from rampup.data.ragged import Ragged
-from rampup.data.sources import Arrays, Items, Source
-from rampup.datasets.cache import files_digest
+from rampup.engine.context import RunContext
 from rampup.engine.identity.functions import captured, changed_by, function_of, is_users, names_in, writes_files
-from rampup.engine.job import Job
+from rampup.loader.parquet.source import Parquet
+from rampup.loader.ragged import Ragged
+from rampup.loader.sources import Arrays, Items, Source
+from rampup.readers.cache import files_digest
 from rampup.runs.folder import RunFolder
 
 _CHUNK_BYTES = 2**24  # An array that is mapped from a file, or not contiguous, is copied this much at a time.
@@ -36,13 +36,13 @@ _NOT_DATA = (".py", "lock.mdb", "-lock", ".lock", ".log")  # LMDB changes its lo
 _ROW_READERS = ("__getitem__", "__len__")
 
 
-def data_digests(job: Job) -> dict[str, dict[str, str]]:
+def data_digests(run: RunContext) -> dict[str, dict[str, str]]:
     """The identity's `data` and `folders`, by split.
 
     Where rows are made by code, from what cannot be seen, the files of `--data` count as a folder that it reads.
     """
-    workload, digests, folders, all_seen = job.workload, {}, {}, True
-    for split, feed in job.feeds.items():
+    workload, digests, folders, all_seen = run.workload, {}, {}, True
+    for split, feed in run.feeds.items():
         if getattr(workload, split) is None:  # It is held back from the validation rows.
             continue
         content = _Content()
@@ -53,8 +53,8 @@ def data_digests(job: Job) -> dict[str, dict[str, str]]:
             folders[f"{split}'s {name}"] = " ".join(map(_tree_digest, places))
     if workload.periods:  # A checkpoint has the digests of the period that it is in.
         digests["the periods' names"] = hashlib.sha256(repr(list(workload.periods)).encode()).hexdigest()[:16]
-    if job.spec.data and not all_seen:
-        folders["--data"] = _tree_digest(job.spec.data)
+    if run.spec.data and not all_seen:
+        folders["--data"] = _tree_digest(run.spec.data)
     return {"data": digests, "folders": folders}
 
 

@@ -17,14 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rampup.data.batch import Share
-from rampup.data.feed import Feed
-from rampup.data.order import Span
-from rampup.data.to_jax import host_batch
-from rampup.engine.aside import run_aside
+from rampup.distributed.collectives import Ranks
+from rampup.engine import hardware
 from rampup.engine.backend import Sum, Value
+from rampup.engine.context import RunContext
 from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metrics
-from rampup.engine.failures import blaming_the_workload
 from rampup.engine.jax import trees
 from rampup.engine.jax.devices import one_of_each_rank
 from rampup.engine.jax.filler import Padded
@@ -39,14 +36,16 @@ from rampup.engine.jax.step import (
     matmul_precision,
     total_and_weight,
 )
-from rampup.engine.job import Job
 from rampup.engine.loss_scale import LossScale
-from rampup.engine.pulse import READING
-from rampup.engine.torch import hardware
-from rampup.engine.torch.ranks import Ranks
+from rampup.engine.throwaway_fork import run_aside
 from rampup.errors import InputError
+from rampup.faults.exceptions import blaming_the_workload
+from rampup.faults.heartbeat import BACKWARD, READING, WAITING
+from rampup.loader.batch import Share
+from rampup.loader.feed import Feed
+from rampup.loader.order import Span
+from rampup.loader.to_jax import host_batch
 from rampup.recipe.schedule import Step
-from rampup.runs.beats import BACKWARD, WAITING
 from rampup.runs.results import Profile
 from rampup.workload import Pooled
 
@@ -57,23 +56,23 @@ _READING_SECONDS = 10  # A guess: enough for two rows, and little to lose where 
 class JaxBackend:
     """Implements `rampup.engine.backend.Backend`. Sums are global already, so rank 0 reports them and the others 0."""
 
-    def __init__(self, job: Job, traced: bool = False) -> None:
+    def __init__(self, run: RunContext, traced: bool = False) -> None:
         """If `traced`, each step's gradient norm is kept."""
-        if job.recipe.replicas > 1:
+        if run.recipe.replicas > 1:
             raise InputError("strategy=dp is PyTorch's DataParallel. For JAX, use ddp or fsdp.")
-        self._job, self._pulse, self._ranks = job, job.pulse, Ranks(job.world.size, hardware.CPU)
-        self._mesh = Mesh(one_of_each_rank() if job.world.size > 1 else jax.local_devices()[:1], ["rows"])
+        self._run, self._heartbeat, self._ranks = run, run.heartbeat, Ranks(run.world.size, hardware.CPU)
+        self._mesh = Mesh(one_of_each_rank() if run.world.size > 1 else jax.local_devices()[:1], ["rows"])
         self._device, self._by_row = self._mesh.local_devices[0], NamedSharding(self._mesh, PartitionSpec("rows"))
-        self._loss_scale = LossScale() if job.recipe.precision == "fp16" else None
-        self._pulse.mark("building the model", excused=True)
+        self._loss_scale = LossScale() if run.recipe.precision == "fp16" else None
+        self._heartbeat.mark("building the model", excused=True)
         with blaming_the_workload("The model cannot be built."):
-            params, state = _build(job)
-            self.recipe = recipe_as_run(job, params)
-            optimizer = build_optimizer(job.workload, self.recipe, params)
-            self._stepper = stepper = Stepper(job.workload, self.recipe, optimizer, job.spec.seed, job.spec.native)
+            params, state = _build(run)
+            self.recipe = recipe_as_run(run, params)
+            optimizer = build_optimizer(run.workload, self.recipe, params)
+            self._stepper = stepper = Stepper(run.workload, self.recipe, optimizer, run.spec.seed, run.spec.native)
             carried = Carried(params, state, stepper.optimizer(1.0).init(params), jnp.zeros(3))
         self.shapes = {name: leaf.shape for name, leaf in trees.named({"params": params}).items()}
-        shardings = jax.tree.map(partial(trees.sharding_of, mesh=self._mesh, sharded=job.sharded), carried)
+        shardings = jax.tree.map(partial(trees.sharding_of, mesh=self._mesh, sharded=run.sharded), carried)
         whole = NamedSharding(self._mesh, PartitionSpec())
         shardings = shardings._replace(tally=whole)
         self._carried: Carried = jax.tree.map(trees.placed, carried, shardings)
@@ -97,12 +96,12 @@ class JaxBackend:
 
     def _rehearse(self) -> None:
         """Finds most mistakes before any training, by tracing, which computes nothing."""
-        workload = self._job.workload
-        for split, feed in self._job.feeds.items():
+        workload = self._run.workload
+        for split, feed in self._run.feeds.items():
             with blaming_the_workload(f"The workload fails on a few rows of {split}."):
                 if (share := _few_rows(feed)) is None:
                     continue
-                rows = min(len(feed), self._job.usual_span(feed.training))
+                rows = min(len(feed), self._run.usual_span(feed.training))
                 padded = Padded(host_batch(share, self._rows(rows) * self._mesh.size), rows, self._by_row)
                 if split == "train":
                     self._rehearse_step(padded)
@@ -113,7 +112,7 @@ class JaxBackend:
     def _rehearse_step(self, padded: Padded) -> None:
         self._sample = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), padded)
         jax.eval_shape(self._stepper.accumulate, *self._carried[:2], None, self._sample, _controls(0, 0, 1, 1))
-        largest = min(self.recipe.batch_size * self.recipe.grow_batch, len(self._job.feeds["train"]))
+        largest = min(self.recipe.batch_size * self.recipe.grow_batch, len(self._run.feeds["train"]))
         if self.recipe.micro_batch_size and self.recipe.micro_batch_size * self._mesh.size < largest:
             self._stepper.require_splittable(*self._carried[:2], self._sample.batch)
 
@@ -135,12 +134,12 @@ class JaxBackend:
         picks = [f"{self._mesh.size} x {self._device.platform} with JAX", recipe.precision, "a compiled step"]
         picks += [
             "the workload's optimizer" if recipe.optimizer == "own" else f"Optax's {recipe.optimizer}",
-            *["sharded weights"] * self._job.sharded,
+            *["sharded weights"] * self._run.sharded,
         ]
         notes = [f"Running on {', '.join(picks)}."]
         if idle := [key for key in _TORCH_ONLY if getattr(recipe, key)]:
             notes.append(f"Only PyTorch has a use for {' and '.join(idle)}, so nothing comes of that here.")
-        if ignored := [key for key in recipe.changes_from(self._job.recipe) if key != "optimizer"]:
+        if ignored := [key for key in recipe.changes_from(self._run.recipe) if key != "optimizer"]:
             notes.append(
                 f"The workload's optimizer ignores {' and '.join(ignored)}, so the run is without that change."
             )
@@ -180,11 +179,11 @@ class JaxBackend:
         """It only queues the work, unless the precision is fp16."""
         scale, earlier = (self._loss_scale.value if self._loss_scale else 1) / step.rows, None
         for number in range(len(spans)):
-            self._pulse.mark(READING)
+            self._heartbeat.mark(READING)
             started = time.perf_counter()
             batch, controls = next(shares).data, _controls(step.number, number, step.lr_factor, scale)
             self._data_seconds += time.perf_counter() - started
-            self._pulse.mark(
+            self._heartbeat.mark(
                 BACKWARD, excused=not self._warm or step.start == 0 or batch.rows not in self._compiled_sizes
             )
             self._compiled_sizes.add(batch.rows)
@@ -207,21 +206,21 @@ class JaxBackend:
         return float(self._norm)
 
     def drain_loss(self) -> Sum:
-        self._pulse.mark(WAITING)
+        self._heartbeat.mark(WAITING)
         total, weight, skipped = np.asarray(tally := self._carried.tally).tolist()
         self._carried = self._carried._replace(tally=trees.placed(np.zeros(3, tally.dtype), tally.sharding))
         self.skipped_steps += int(skipped)
         return self._reported(total, weight)
 
     def _reported(self, total: Any, weight: Any) -> Sum:
-        return Sum(0, 0) if self._job.world.rank else Sum(float(total), float(weight))
+        return Sum(0, 0) if self._run.world.rank else Sum(float(total), float(weight))
 
     def own_seconds(self) -> float:
         seconds, self._steps, self._data_seconds = self._data_seconds / max(1, self._steps), 0, 0
         return seconds
 
     def evaluating(self) -> AbstractContextManager[None]:
-        return matmul_precision("fp32", self._job.spec.native)
+        return matmul_precision("fp32", self._run.spec.native)
 
     def measure(self, metrics: Callable[..., Any], share: Share) -> dict[str, Sum | Pooled]:
         compiled, functions = self._measuring(metrics)
@@ -259,11 +258,11 @@ class JaxBackend:
         raise InputError("A JAX model is only its parameters. Give the workload `predict(params, state, batch)`.")
 
     def sum_over_ranks(self, values: Sequence[float]) -> list[float]:
-        self._pulse.mark(WAITING)
+        self._heartbeat.mark(WAITING)
         return self._ranks.sum(values)
 
     def gather(self, value: Value) -> list[Value]:
-        self._pulse.mark(WAITING, excused=not self._warm)
+        self._heartbeat.mark(WAITING, excused=not self._warm)
         return self._ranks.gather(value)
 
     def model(self) -> dict[str, Any]:
@@ -319,21 +318,21 @@ class JaxBackend:
         )
 
     def _matmul_rate(self) -> float:
-        size, precision = 1536 if self._device.platform == "cpu" else 8192, self._job.recipe.precision
+        size, precision = 1536 if self._device.platform == "cpu" else 8192, self._run.recipe.precision
         matrix, seconds = jnp.ones((size, size), HALF_TYPES.get(precision, jnp.float32), device=self._device), []
         for _ in range(5):
             started = time.perf_counter()
-            with matmul_precision(precision, self._job.spec.native):
+            with matmul_precision(precision, self._run.spec.native):
                 jnp.matmul(matrix, matrix).block_until_ready()
             seconds.append(time.perf_counter() - started)
         return 2 * size**3 / min(seconds)
 
 
-def _build(job: Job) -> tuple[Any, Any]:
+def _build(run: RunContext) -> tuple[Any, Any]:
     """A plain tuple of two is the parameters and the state. Anything else is the parameters alone."""
-    hardware.seed_all(job.spec.seed)
-    build: Callable[..., Any] = job.workload.model
-    built = build(jax.random.key(job.spec.seed)) if inspect.signature(build).parameters else build()
+    hardware.seed_all(run.spec.seed)
+    build: Callable[..., Any] = run.workload.model
+    built = build(jax.random.key(run.spec.seed)) if inspect.signature(build).parameters else build()
     params, state = jax.tree.map(jnp.asarray, built if type(built) is tuple and len(built) == 2 else (built, None))
     return params, state
 

@@ -9,10 +9,10 @@ from importlib.metadata import version
 import jax
 import jax.extend.backend
 
-from rampup.engine.torch import hardware
-from rampup.engine.torch.ranks import Ranks
+from rampup.distributed.collectives import Ranks
+from rampup.distributed.rendezvous import LOOPBACK, free_ports, reachable
+from rampup.engine import hardware
 from rampup.errors import InputError
-from rampup.launch.meeting import LOOPBACK, free_ports, reachable
 from rampup.runs.results import Machine
 from rampup.world import World
 

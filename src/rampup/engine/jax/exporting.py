@@ -8,14 +8,14 @@ import jax
 import jax.export
 import jax.numpy as jnp
 
-from rampup.data.batch import Batch
-from rampup.data.to_jax import host_batch
 from rampup.engine.backend import Backend
-from rampup.engine.comparing import difference, explained, ports, sample_spans
+from rampup.engine.context import RunContext
+from rampup.engine.export_check import difference, explained, ports, sample_spans
 from rampup.engine.jax.backend import JaxBackend
-from rampup.engine.job import Job
 from rampup.errors import InputError
 from rampup.extras import require
+from rampup.loader.batch import Batch
+from rampup.loader.to_jax import host_batch
 from rampup.runs.results import Exported
 
 FORMATS: tuple[str, ...] = ("jax",)
@@ -23,10 +23,10 @@ FORMATS: tuple[str, ...] = ("jax",)
 Columns = dict[str, Any]
 
 
-def write_model(job: Job, backend: Backend, formats: Sequence[str], folder: Path) -> Exported:
+def write_model(run: RunContext, backend: Backend, formats: Sequence[str], folder: Path) -> Exported:
     assert isinstance(backend, JaxBackend)
     require("flatbuffers")
-    predict, model = job.workload.predict or backend.model_output(), jax.device_get(backend.model())
+    predict, model = run.workload.predict or backend.model_output(), jax.device_get(backend.model())
 
     @jax.jit
     def answer(**columns: Any) -> Columns:
@@ -35,7 +35,7 @@ def write_model(job: Job, backend: Backend, formats: Sequence[str], folder: Path
         found = predict(*jax.tree.map(jnp.asarray, (model["params"], model["state"])), batch)
         return dict(found) if isinstance(found, Mapping) else {"prediction": found}
 
-    feed = job.feeds.get("valid") or job.feeds.get("test") or job.feeds["train"]
+    feed = run.feeds.get("valid") or run.feeds.get("test") or run.feeds["train"]
     batches = [host_batch(share, len(share.rows)) for share in feed.shares(sample_spans(feed))]
     if not isinstance(batches[0], Mapping) or not all(hasattr(column, "shape") for column in batches[0].values()):
         raise InputError("An exported model takes arrays by name. Have `collate` or `transform` give a flat dict.")

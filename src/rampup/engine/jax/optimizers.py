@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from rampup.engine.job import Job
-from rampup.engine.torch.optimizers import asked_for
+from rampup.engine.context import RunContext
 from rampup.errors import InputError
 from rampup.recipe import Recipe
 from rampup.workload import Workload
@@ -18,15 +17,15 @@ AtRate = Callable[[Any], optax.GradientTransformation]
 _HYPERPARAMETERS = ("momentum", "betas", "eps", "weight_decay", "trust")
 
 
-def recipe_as_run(job: Job, params: Any) -> Recipe:
-    """The job's recipe, with `own` for the workload's optimizer, and without the changes that this one ignores."""
-    workload, recipe = job.workload, job.recipe
+def recipe_as_run(run: RunContext, params: Any) -> Recipe:
+    """The run's recipe, with `own` for the workload's optimizer, and without the changes that this one ignores."""
+    workload, recipe = run.workload, run.recipe
     if workload.optimizer is None:
         if recipe.optimizer == "own":
             raise InputError("optimizer=own needs Workload(optimizer=...). Give one, or name another such as adam.")
         return recipe
     if recipe.optimizer != "own" and (
-        "optimizer" in asked_for(job.spec) or recipe.optimizer != workload.recipe.optimizer
+        "optimizer" in run.spec.asked_keys or recipe.optimizer != workload.recipe.optimizer
     ):
         return recipe
     recipe = recipe.replace(optimizer="own")
@@ -34,7 +33,7 @@ def recipe_as_run(job: Job, params: Any) -> Recipe:
         unchanged = recipe.replace(**{key: getattr(workload.recipe, key)})
         if unchanged == recipe or _program(workload, unchanged, params) != _program(workload, recipe, params):
             continue
-        if key in job.spec.settings:
+        if key in run.spec.settings:
             raise InputError(
                 f"The workload's optimizer(params, recipe) ignores {key}={getattr(recipe, key)}. "
                 f"Have it read recipe.{key}, or name one of rampup's, as in optimizer=adamw."

@@ -13,31 +13,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from rampup.data.batch import Share
-from rampup.data.feed import Feed
-from rampup.data.order import Span
-from rampup.data.randomness import key
+from rampup.distributed.collectives import Ranks
+from rampup.engine import hardware
 from rampup.engine.backend import Sum, Value
-from rampup.engine.job import Job
+from rampup.engine.context import RunContext
 from rampup.engine.loss_scale import LossScale
-from rampup.engine.pulse import READING
 from rampup.engine.scalars import Scalar
-from rampup.engine.torch import calls, flags, hardware, measuring, noise, sharding, sparse, strays
+from rampup.engine.torch import call_tracing, determinism, flags, fsdp, outside_parameters, settings, sparse
 from rampup.engine.torch.batch_norm import BatchNorms
 from rampup.engine.torch.building import build_model
+from rampup.engine.torch.data_parallel import Replicas
+from rampup.engine.torch.ddp import Reducer
 from rampup.engine.torch.gradients import clip, gradients_of, multiply, total_norm
+from rampup.engine.torch.metrics import measure
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.objective import Objective
-from rampup.engine.torch.optimizers import Rates, asked_for, build_optimizer
+from rampup.engine.torch.optimizers import Rates, build_optimizer
 from rampup.engine.torch.profiling import profile_steps
-from rampup.engine.torch.ranks import Ranks
-from rampup.engine.torch.reducer import Reducer
-from rampup.engine.torch.replicas import Replicas
 from rampup.engine.torch.staging import stage
 from rampup.engine.torch.state import ModelState, copied, generator_states, load_generators, load_optimizer
 from rampup.errors import InputError
+from rampup.faults.heartbeat import BACKWARD, READING, WAITING
+from rampup.loader.batch import Share
+from rampup.loader.feed import Feed
+from rampup.loader.order import Span
+from rampup.loader.randomness import key
 from rampup.recipe.schedule import Step
-from rampup.runs.beats import BACKWARD, WAITING
 from rampup.runs.results import Profile
 from rampup.workload import Pooled
 
@@ -52,30 +53,30 @@ class _OwnTime:
 class TorchBackend:
     """Implements `rampup.engine.backend.Backend`."""
 
-    def __init__(self, job: Job, noiseless: bool = False) -> None:
-        self._job, self._noiseless, self._pulse = job, noiseless, job.pulse
-        self.device = hardware.pick_device(job.world)
-        self._ranks = Ranks(job.world.size, self.device)
+    def __init__(self, run: RunContext, noiseless: bool = False) -> None:
+        self._run, self._noiseless, self._heartbeat = run, noiseless, run.heartbeat
+        self.device = hardware.pick_device(run.world)
+        self._ranks = Ranks(run.world.size, self.device)
 
-        self._pulse.mark("building the model", excused=True)
-        hardware.apply_settings(job.recipe, job.world, self.device, job.spec.native)
-        self.model = build_model(job, self.device)
-        hardware.apply_settings(job.recipe, job.world, self.device, job.spec.native)  # `model()` may have set flags.
+        self._heartbeat.mark("building the model", excused=True)
+        settings.apply_settings(run.recipe, run.world, self.device, run.spec.native)
+        self.model = build_model(run, self.device)
+        settings.apply_settings(run.recipe, run.world, self.device, run.spec.native)  # `model()` may have set flags.
         self.shapes = {name: () if is_lazy(each) else tuple(each.shape) for name, each in self.model.named_parameters()}
-        self._objective = Objective(job, self.model, self.device)
+        self._objective = Objective(run, self.model, self.device)
         self._modes = Modes(self.model)
         self._modes.train()
         self._place_model()
         self._state = ModelState(self.model, self.device)
         self._state.require_storable()
-        self._norms = BatchNorms(job, self.model, self.device)
+        self._norms = BatchNorms(run, self.model, self.device)
         self._parameters = list(self.model.parameters())
 
         native = {id(weight) for weight in sparse.sparse_weights(self.model)}
-        for table in sparse.large_tables(self.model) if job.recipe.sparse else ():
+        for table in sparse.large_tables(self.model) if run.recipe.sparse else ():
             table.sparse = True
         self._tables = sparse.sparse_weights(self.model)
-        built = build_optimizer(job.workload, job.recipe, self.model, asked_for(job.spec))
+        built = build_optimizer(run.workload, run.recipe, self.model, run.spec.asked_keys)
         self.optimizer, self.recipe, self._optimizer_notes = built.optimizer, built.recipe, built.notes
         self._rates = Rates(self.optimizer)
         # The user's own optimizer may rely on the sparse gradients that the user's own tables give it.
@@ -84,24 +85,24 @@ class TorchBackend:
 
         tables = {id(weight) for weight in self._tables}
         dense = [parameter for parameter in self._parameters if id(parameter) not in tables]
-        self._reducer = Reducer(dense, self.device) if job.world.size > 1 and not job.sharded else None
-        self._replicas = Replicas(self._objective, count, self.device) if (count := job.recipe.replicas) > 1 else None
+        self._reducer = Reducer(dense, self.device) if run.world.size > 1 and not run.sharded else None
+        self._replicas = Replicas(self._objective, count, self.device) if (count := run.recipe.replicas) > 1 else None
         self._steps_taken = 0  # by this back end
         self._used: list[weakref.ref[nn.Parameter]] = []  # by the first step
         self._own = _OwnTime()
-        self._loss_scale = LossScale() if job.recipe.precision == "fp16" else None
+        self._loss_scale = LossScale() if run.recipe.precision == "fp16" else None
         self._undrained: list[tuple[Tensor, Tensor | int]] = []  # totals and weights, left on the device
         self.skipped_steps = 0
         self.part_done: Callable[[str], None] = lambda part: None  # A profiler listens here.
 
     def _place_model(self) -> None:
-        if not self._job.sharded:
+        if not self._run.sharded:
             self.model.to(self.device)
             self._ranks.copy_from_first(self.model.parameters())
-        elif self._job.recipe.sparse or sparse.sparse_weights(self.model):
+        elif self._run.recipe.sparse or sparse.sparse_weights(self.model):
             raise InputError("strategy=fsdp cannot shard row-sparse tables. Turn sparse off, or use strategy=ddp.")
         else:
-            sharding.shard(self._objective, self.device)
+            fsdp.shard(self._objective, self.device)
 
     @property
     def _compiles(self) -> bool:
@@ -130,7 +131,7 @@ class TorchBackend:
         return ["fused", "threads", "compile", "cuda_graphs", *["sparse"] * dense_tables]
 
     def profile(self, steps: Iterator[Step], count: int) -> Profile:
-        return profile_steps(self._job, self, steps, count)
+        return profile_steps(self._run, self, steps, count)
 
     @property
     def _fused(self) -> bool:
@@ -148,7 +149,7 @@ class TorchBackend:
             f"{'fused ' if self._fused else ''}{type(self.optimizer).__name__}": True,
             "faster look-ups, dropout and allocator": recipe.fused and on_cpu,
             f"{len(self._tables)} row-sparse table(s)": bool(self._tables),
-            "weights sharded by FSDP": self._job.sharded,
+            "weights sharded by FSDP": self._run.sharded,
             "torch.compile": recipe.compile,
             "CUDA graphs": recipe.cuda_graphs,
             "pinned, overlapped copies": not on_cpu,
@@ -167,9 +168,9 @@ class TorchBackend:
         """Back-propagates this rank's total loss over the global row count, then corrects to the true global weight."""
         for parameter in self._parameters:
             parameter.grad = None
-        self._seed(self._job.spec.seed, "step", step.number)
+        self._seed(self._run.spec.seed, "step", step.number)
         if self._reducer and self._state.has_buffers:
-            self._pulse.mark(WAITING, excused=not self._warm)
+            self._heartbeat.mark(WAITING, excused=not self._warm)
             self._ranks.copy_buffers_from_first(self.model)
         if self.recipe.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
@@ -179,12 +180,12 @@ class TorchBackend:
         turns = [spans[start : start + each] for start in range(0, len(spans), each)]
         parts = [self._accumulate(shares, turn, factor, turn is turns[0], turn is turns[-1]) for turn in turns]
         self._own.steps += 1
-        self._pulse.mark(WAITING)
+        self._heartbeat.mark(WAITING)
         weights = [weight for _, weight in parts if isinstance(weight, Tensor)]
         weight = self._objective.divisor(self._ranks.sum([float(sum(weights))])[0]) if weights else step.rows
         sparse.average_over_ranks(self._tables, self._ranks)
         self.part_done("communication")
-        self._pulse.mark("in the optimizer", excused=not self._warm)
+        self._heartbeat.mark("in the optimizer", excused=not self._warm)
         if not self._steps_taken:
             self._check_first_step()
         self._steps_taken += 1
@@ -198,13 +199,13 @@ class TorchBackend:
         self, shares: Iterator[Share], spans: Sequence[Span], factor: float, first: bool, last: bool
     ) -> tuple[Tensor, Tensor | int]:
         """Adds a micro-batch's gradient. A filler share takes part in the collectives and adds zero."""
-        self._pulse.mark(READING)
+        self._heartbeat.mark(READING)
         started = time.perf_counter()
         taken = [next(shares) for _ in spans]
         real = sum(share.real for share in taken)
         self._own.data_seconds += time.perf_counter() - started
         self.part_done("data")
-        self._pulse.mark("in the forward pass", excused=not self._warm)
+        self._heartbeat.mark("in the forward pass", excused=not self._warm)
         rows = spans[-1].stop - spans[-1].start
         with self._noise_control(), self._norms.training(rows, real, in_parts=not (first and last)):
             total, weight = self._objective(lambda: self._forward(taken))
@@ -213,9 +214,9 @@ class TorchBackend:
             if real == 0:
                 total, weight = total * 0, None if weight is None else weight * 0
             if not self._steps_taken:
-                self._used += strays.parameters_behind(total)
+                self._used += outside_parameters.parameters_behind(total)
             self.part_done("forward")
-            self._pulse.mark(BACKWARD, excused=not self._warm)
+            self._heartbeat.mark(BACKWARD, excused=not self._warm)
             if self._reducer:
                 self._reducer.backward(total, factor, first, last)
             elif total.requires_grad:
@@ -226,17 +227,19 @@ class TorchBackend:
     def _noise_control(self) -> AbstractContextManager[None]:
         if not self._noiseless:
             return nullcontext()
-        return (noise.without_noise if self.recipe.batch_norm == "local" else noise.without_draws)(self.model)
+        return (determinism.without_noise if self.recipe.batch_norm == "local" else determinism.without_draws)(
+            self.model
+        )
 
     def _check_first_step(self) -> None:
         self._objective.compare_ranks(self._ranks.gather)
         if all(parameter.grad is None for parameter in self._parameters):
             raise InputError("The loss has no gradient. Compute it from the model, without .item() or .detach().")
-        if self._job.workload.optimizer is None and not self._job.sharded:  # FSDP computes with copies of the weights.
-            strays.require_inside(self._used, self._objective)
+        if self._run.workload.optimizer is None and not self._run.sharded:  # FSDP computes with copies of the weights.
+            outside_parameters.require_inside(self._used, self._objective)
         self._state.require_storable()
         if self._compiles and self._objective.watches_loss:
-            self._job.record(
+            self._run.record(
                 "note",
                 text="The loss runs without compilation, since it is one scalar that is split. Return one value per "
                 "row to have it compiled.",
@@ -263,15 +266,15 @@ class TorchBackend:
     def own_seconds(self) -> float:
         own, self._own = self._own, _OwnTime()
         # Under FSDP the forward pass waits for the other ranks' weights.
-        return own.data_seconds / max(1, own.steps) + (0 if self._job.sharded else own.forward_seconds)
+        return own.data_seconds / max(1, own.steps) + (0 if self._run.sharded else own.forward_seconds)
 
     def _update(self, step: Step, correction: float) -> bool:
         if self._noiseless:
-            noise.zero_rounding_gradients(self._parameters)
+            determinism.zero_rounding_gradients(self._parameters)
         if correction != 1:
             multiply(gradients_of(self._parameters), correction)
         if self._loss_scale or self.recipe.clip_norm:
-            norm = total_norm(gradients := gradients_of(self._parameters), self._job.sharded)
+            norm = total_norm(gradients := gradients_of(self._parameters), self._run.sharded)
             if self._loss_scale and not self._loss_scale.accepts(float(norm)):
                 return False
             if self.recipe.clip_norm:
@@ -283,13 +286,13 @@ class TorchBackend:
 
     def _seed(self, *purpose: int | str) -> None:
         """Dropout depends on the step and the rank alone, so a resume needs no state of torch's generators."""
-        seed = key(*purpose, 0 if self._noiseless else self._job.world.rank)
+        seed = key(*purpose, 0 if self._noiseless else self._run.world.rank)
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
     def drain_loss(self) -> Sum:
-        self._pulse.mark(WAITING)
+        self._heartbeat.mark(WAITING)
         hardware.synchronize(self.device)
         parts, self._undrained = self._undrained, []
         if not parts:
@@ -299,7 +302,7 @@ class TorchBackend:
 
     def gradient_norm(self) -> float:
         """Of the last step, as the optimizer saw it."""
-        return float(total_norm(gradients_of(self._parameters), self._job.sharded))
+        return float(total_norm(gradients_of(self._parameters), self._run.sharded))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -311,24 +314,24 @@ class TorchBackend:
 
     def measure(self, metrics: Callable[[Any, Any], Any], share: Share) -> Mapping[str, Sum | Pooled | Scalar]:
         with self._noise_control(), self._norms.evaluating(share.real):
-            measured = measuring.measure(self._objective, metrics, share)
+            measured = measure(self._objective, metrics, share)
             self._norms.end_forward()
         return measured
 
     def model_output(self) -> Callable[..., Any]:
-        return calls.model_output(self._job, self.model, self.device)
+        return call_tracing.model_output(self._run, self.model, self.device)
 
     def sum_over_ranks(self, values: Sequence[float]) -> list[float]:
-        self._pulse.mark(WAITING)
+        self._heartbeat.mark(WAITING)
         return self._ranks.sum(values)
 
     def gather(self, value: Value) -> list[Value]:
-        self._pulse.mark(WAITING, excused=not self._warm)
+        self._heartbeat.mark(WAITING, excused=not self._warm)
         return self._ranks.gather(value)
 
     def weights(self) -> dict[str, Any]:
         def copy(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone() if self._job.sharded else tensor.detach().to("cpu", copy=True)
+            return tensor.detach().clone() if self._run.sharded else tensor.detach().to("cpu", copy=True)
 
         with self._modes.as_built():
             weights: dict[str, Any] = copied(self._state.taken(), copy)
@@ -337,8 +340,7 @@ class TorchBackend:
     def own_part(self, weights: dict[str, Any]) -> dict[str, Any]:
         current = self.model.state_dict()
         return {
-            name: copied(value, partial(sharding.copied_like, model=current.get(name)))
-            for name, value in weights.items()
+            name: copied(value, partial(fsdp.copied_like, model=current.get(name))) for name, value in weights.items()
         }
 
     def load_weights(self, weights: dict[str, Any]) -> None:
@@ -367,10 +369,10 @@ class TorchBackend:
 
     def on_host(self, tree: Any) -> Any:
         def copy(tensor: Tensor) -> Tensor | None:
-            gathered = sharding.whole(tensor.detach())
-            if self._job.world.rank:
+            gathered = fsdp.whole(tensor.detach())
+            if self._run.world.rank:
                 return None
-            own = gathered.to("cpu", copy=not sharding.is_sharded(tensor))
+            own = gathered.to("cpu", copy=not fsdp.is_sharded(tensor))
             return own.resolve_conj().contiguous() if own.layout == torch.strided else own
 
         return copied(tree, copy)

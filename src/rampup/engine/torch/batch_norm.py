@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from rampup.engine.job import Job
+from rampup.engine.context import RunContext
 from rampup.engine.torch.attributes import replaced
 from rampup.engine.torch.graph import nodes_of
 from rampup.errors import InputError
@@ -28,11 +28,11 @@ _INSTANCE_NORM = F.instance_norm
 _LOCAL = "or accept the statistics of each part with --set batch_norm=local."
 
 
-def splits_steps(job: Job) -> bool:
+def splits_steps(run: RunContext) -> bool:
     """Whether some step of the run has parts that do not run side by side on ranks of their own."""
-    recipe = job.recipe
-    largest = min(recipe.batch_size * 2 ** int(math.log2(recipe.grow_batch)), job.rows["train"])
-    return recipe.replicas > 1 or (recipe.micro_batch_size or math.inf) * job.world.size < largest
+    recipe = run.recipe
+    largest = min(recipe.batch_size * 2 ** int(math.log2(recipe.grow_batch)), run.rows["train"])
+    return recipe.replicas > 1 or (recipe.micro_batch_size or math.inf) * run.world.size < largest
 
 
 @contextmanager
@@ -68,17 +68,17 @@ def _keras_norms(model: nn.Module) -> list[nn.Module]:
 class BatchNorms:
     """Gives a model's batch norms the statistics that the recipe asks for, or refuses."""
 
-    def __init__(self, job: Job, model: nn.Module, device: torch.device) -> None:
-        self._job, self._model, self._device = job, model, device
-        self._splits_steps = splits_steps(job)
-        self._over_ranks = job.recipe.batch_norm == "synced" and job.world.size > 1
+    def __init__(self, run: RunContext, model: nn.Module, device: torch.device) -> None:
+        self._run, self._model, self._device = run, model, device
+        self._splits_steps = splits_steps(run)
+        self._over_ranks = run.recipe.batch_norm == "synced" and run.world.size > 1
         tracking = [each for each in model.modules() if isinstance(each, _InstanceNorm) and each.track_running_stats]
         self._tracks_instances = bool(tracking)
         self._norms = [*(module for module in model.modules() if isinstance(module, _BatchNorm)), *tracking]
         self._keras_norms = _keras_norms(model)
         self._in_parts, self._counts = False, True  # of the current call
         self._exchanged: list[Tensor] = []  # its statistics, as far as they have gradients
-        if job.recipe.batch_norm == "synced" and (job.world.size > 1 or self._splits_steps):
+        if run.recipe.batch_norm == "synced" and (run.world.size > 1 or self._splits_steps):
             for name, module in model.named_modules():
                 if (
                     isinstance(module, torch.jit.ScriptModule)
@@ -92,7 +92,7 @@ class BatchNorms:
 
     def training(self, rows: int, real: int, in_parts: bool) -> AbstractContextManager[None]:
         """For the forward and backward pass of a global micro-batch of `rows` rows, `real` of them on this rank."""
-        recipe, ranks = self._job.recipe, self._job.world.size
+        recipe, ranks = self._run.recipe, self._run.world.size
         if recipe.batch_norm == "local":
             share = min(recipe.batch_size // (ranks * recipe.replicas), recipe.micro_batch_size or math.inf)
             stray = rows < ranks * (2 if share > 1 else 1)  # Some rank has filler or one row. All ranks freeze alike.
@@ -139,9 +139,9 @@ class BatchNorms:
             (F, "_verify_batch_size", lambda size: None),  # One row on this rank is enough.
             (nn.SyncBatchNorm, "forward", _BatchNorm.forward),  # Its own needs GPUs, and would count filler.
         ]
-        if self._job.recipe.compile or self._job.recipe.cuda_graphs:
+        if self._run.recipe.compile or self._run.recipe.cuda_graphs:
             changes.append((F, "batch_norm", _outside_the_graph))
-        if self._job.world.size > 1 or self._splits_steps:
+        if self._run.world.size > 1 or self._splits_steps:
             for kind in {type(layer) for layer in self._keras_norms}:
                 changes.append((kind, "_moments", lambda *arguments: self._keras_moments(*arguments)))
             if self._tracks_instances:
@@ -169,7 +169,7 @@ class BatchNorms:
             return native(False)
         counts = self._counts_by_rank(self._places.get(id(weight), 0), input.shape[1], input.numel() // input.shape[1])
         if (count := sum(counts)) == 1:  # As in an epoch's last batch of one row. One value has no variance.
-            if running_mean is None or self._job.recipe.batch_size == 1:
+            if running_mean is None or self._run.recipe.batch_size == 1:
                 raise InputError("Batch norm needs more than one row, and a batch has one. Change the batch size.")
             return native(False)
         if len(counts) == 1 or count == 0:
@@ -202,7 +202,7 @@ class BatchNorms:
         if use_input_stats and running_mean is not None and running_var is not None:
             counts = self._counts_by_rank(self._places.get(id(weight), 0), input.shape[1], len(input))
             for statistic in (running_mean, running_var):
-                dist.all_reduce(statistic.data.mul_(counts[self._job.world.rank] / sum(counts)), group=self._group)
+                dist.all_reduce(statistic.data.mul_(counts[self._run.world.rank] / sum(counts)), group=self._group)
         return output
 
     def _keras_moments(self, layer: Any, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -218,7 +218,7 @@ class BatchNorms:
         own = torch.stack([variance, mean + origin])
         everyones = own[None]
         if len(counts) > 1:
-            slots = [own if rank == self._job.world.rank else torch.zeros_like(own) for rank in range(len(counts))]
+            slots = [own if rank == self._run.world.rank else torch.zeros_like(own) for rank in range(len(counts))]
             everyones = _SumOverRanks.apply(torch.stack(slots), self._group)
             if everyones.requires_grad:
                 self._exchanged.append(everyones)
@@ -233,10 +233,10 @@ class BatchNorms:
         """How many values of each channel each rank has, once it is clear that all are in the same batch norm."""
         if self._in_parts and channels:
             raise InputError(self._why_not_in_parts())
-        if (ranks := self._job.world.size) == 1:
+        if (ranks := self._run.world.size) == 1:
             return [count]
         table = torch.zeros(ranks, 3, dtype=torch.int64)
-        table[self._job.world.rank] = torch.tensor([place, channels, count * self._counts])
+        table[self._run.world.rank] = torch.tensor([place, channels, count * self._counts])
         dist.all_reduce(table := table.to(self._device), group=self._group)
         rows = table.tolist()
         if any(row[:2] != [place, channels] for row in rows):
@@ -247,7 +247,7 @@ class BatchNorms:
         return [row[2] for row in rows]
 
     def _why_not_in_parts(self) -> str:
-        recipe = self._job.recipe
+        recipe = self._run.recipe
         if recipe.replicas > 1:
             return f"Batch norm needs the whole batch, which strategy=dp cannot give it. Use strategy=ddp, {_LOCAL}"
         return (
@@ -258,7 +258,7 @@ class BatchNorms:
     @cached_property
     def _places(self) -> dict[int, int]:
         """A number for each batch norm's weight that all ranks agree on. FSDP swaps the weights, so it has none."""
-        norms = [] if self._job.sharded else self._norms
+        norms = [] if self._run.sharded else self._norms
         return {id(norm.weight): place for place, norm in enumerate(norms, 1) if norm.weight is not None}
 
     @cached_property

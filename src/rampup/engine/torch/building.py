@@ -8,19 +8,19 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from rampup.engine.failures import blaming_the_workload
-from rampup.engine.job import Job
-from rampup.engine.torch.hardware import seed_all
+from rampup.engine.context import RunContext
+from rampup.engine.hardware import seed_all
 from rampup.errors import InputError
+from rampup.faults.exceptions import blaming_the_workload
 
 _USED = "_trained_by_rampup"
 
 
-def build_model(job: Job, device: torch.device) -> nn.Module:
+def build_model(run: RunContext, device: torch.device) -> nn.Module:
     """The same seed gives the model that `torch.manual_seed(seed)` gives in the user's own script."""
-    seed_all(job.spec.seed)
+    seed_all(run.spec.seed)
     with blaming_the_workload("The model cannot be built."):
-        model = job.workload.model()
+        model = run.workload.model()
     if not isinstance(model, nn.Module):
         raise InputError(
             f"model() gave a {type(model).__name__}. It must build a torch.nn.Module. For JAX, the loss takes "

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from rampup.engine.backend import Backend
-from rampup.engine.comparing import difference, explained, ports, sample_spans
-from rampup.engine.job import Job
+from rampup.engine.context import RunContext
+from rampup.engine.export_check import difference, explained, ports, sample_spans
+from rampup.engine.hardware import CPU
 from rampup.engine.torch.backend import TorchBackend
-from rampup.engine.torch.calls import named_leaves, outputs_by_row, plain_caller
-from rampup.engine.torch.hardware import CPU
+from rampup.engine.torch.call_tracing import named_leaves, outputs_by_row, plain_caller
 from rampup.engine.torch.labels import Call
 from rampup.engine.torch.staging import sample
 from rampup.engine.torch.triton import triton_config
@@ -32,10 +32,10 @@ FORMATS: tuple[str, ...] = ("onnx", "torch", "triton")
 Inputs = list[Tensor]
 
 
-def write_model(job: Job, backend: Backend, formats: Sequence[str], folder: Path) -> Exported:
+def write_model(run: RunContext, backend: Backend, formats: Sequence[str], folder: Path) -> Exported:
     assert isinstance(backend, TorchBackend)
     runtime = [require(name) for name in ("onnxscript", "onnxruntime")][-1] if set(formats) - {"torch"} else None
-    flat, samples = _flattened(job, backend.model.cpu())
+    flat, samples = _flattened(run, backend.model.cpu())
     with untouched(flat), torch.no_grad():
         answers = [flat.named_outputs(*inputs) for inputs in samples]
     inputs, expected = ports(flat.names, samples), [list(each.values()) for each in answers]
@@ -55,13 +55,13 @@ def write_model(job: Job, backend: Backend, formats: Sequence[str], folder: Path
             used = _write_onnx(program, inputs, outputs, folder / "model.onnx")
             session = runtime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
 
-            def run(tensors: Inputs) -> Any:
+            def run_onnx(tensors: Inputs) -> Any:
                 given = zip(flat.names, tensors, strict=True)
                 return session.run(None, {name: each.numpy() for name, each in given if name in used})
 
-            differences["onnx"] = difference(run, samples, expected)
+            differences["onnx"] = difference(run_onnx, samples, expected)
         if "triton" in formats:
-            _write_triton(job, folder, [each for each in inputs if each.name in used], outputs, "onnx" in formats)
+            _write_triton(run, folder, [each for each in inputs if each.name in used], outputs, "onnx" in formats)
     return Exported(inputs=inputs, outputs=outputs, differences=differences)
 
 
@@ -82,10 +82,10 @@ class _Flat(nn.Module):
         return tuple(self.named_outputs(*tensors).values())
 
 
-def _flattened(job: Job, model: nn.Module) -> tuple[_Flat, list[Inputs]]:
+def _flattened(run: RunContext, model: nn.Module) -> tuple[_Flat, list[Inputs]]:
     """With its inputs for a few batches of different rows."""
     try:
-        caller = plain_caller(job, model, CPU, ("loss", "predict", "metrics"))
+        caller = plain_caller(run, model, CPU, ("loss", "predict", "metrics"))
     except InputError as error:
         raise InputError(f"The model cannot be exported with a batch axis: {error}.") from None
     batches = [sample(caller.feed, span.start, span.stop, CPU) for span in sample_spans(caller.feed)]
@@ -122,10 +122,10 @@ def _write_onnx(program: Any, inputs: list[Port], outputs: list[Port], path: Pat
     return [value.name for value in graph.inputs]
 
 
-def _write_triton(job: Job, folder: Path, inputs: list[Port], outputs: list[Port], keeps_onnx: bool) -> None:
-    file, name = split_reference(job.spec.workload)
+def _write_triton(run: RunContext, folder: Path, inputs: list[Port], outputs: list[Port], keeps_onnx: bool) -> None:
+    file, name = split_reference(run.spec.workload)
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", file.stem if file else name).strip("_") or "model"
     (version := folder / "triton" / name / "1").mkdir(parents=True)
-    write_text(version.parent / "config.pbtxt", triton_config(name, inputs, outputs, job.usual_span(training=False)))
+    write_text(version.parent / "config.pbtxt", triton_config(name, inputs, outputs, run.usual_span(training=False)))
     for path in folder.glob("model.onnx*"):  # Weights of over 2 GB lie in a second file.
         (shutil.copyfile if keeps_onnx else shutil.move)(path, version / path.name)

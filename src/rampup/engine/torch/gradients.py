@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rampup.engine.torch.sharding import local
+from rampup.engine.torch.fsdp import local
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from rampup.engine.torch.torch_losses import all_keywords
+from rampup.engine.torch.scalar_tracing.torch_losses import all_keywords
 
 # Below these sizes, PyTorch's own kernels are as fast.
 _FEW_IDS = 1024

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from rampup.engine.failures import is_out_of_memory
+from rampup.faults.exceptions import is_out_of_memory
 
 # An argument's position or keyword, and then a key if it is an entry of a dict.
 Place = tuple[int | str, ...]

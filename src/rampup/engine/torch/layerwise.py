@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rampup.engine.torch.sharding import whole
+from rampup.engine.torch.fsdp import whole
 
 
 class Lars(Optimizer):

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import nn
 
-from rampup.engine.torch.noise import has_dropout
+from rampup.engine.torch.determinism import has_dropout
 
 
 class Modes:

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rampup.engine.job import Job
+from rampup.engine.context import RunContext
+from rampup.engine.hardware import HALF_TYPES
 from rampup.engine.scalars import CHANGES_FORM, Form, Guard, Parts, Scalar, loss_refusal
-from rampup.engine.torch.forms import is_scalar, total_and_weight
-from rampup.engine.torch.hardware import HALF_TYPES
 from rampup.engine.torch.kernels import CpuKernels
-from rampup.engine.torch.watching import Watch
+from rampup.engine.torch.reduction import is_scalar, total_and_weight
+from rampup.engine.torch.scalar_tracing.watch import Watch
 from rampup.errors import InputError
 from rampup.recipe import Recipe
 
 
-def splits_loss(job: Job) -> bool:
+def splits_loss(run: RunContext) -> bool:
     """Whether any step of the run is computed in parts."""
-    recipe = job.recipe
+    recipe = run.recipe
     largest = recipe.batch_size * recipe.grow_batch
-    if not job.workload.periods:
-        largest = min(largest, job.rows["train"])
-    return job.world.size * recipe.replicas > 1 or (recipe.micro_batch_size or largest) < largest
+    if not run.workload.periods:
+        largest = min(largest, run.rows["train"])
+    return run.world.size * recipe.replicas > 1 or (recipe.micro_batch_size or largest) < largest
 
 
 class _SplitLoss:
@@ -63,17 +63,17 @@ class _SplitLoss:
 class Objective(nn.Module):
     """Calls the workload's loss with the bare model, so the loss may use any of the model's methods."""
 
-    def __init__(self, job: Job, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, run: RunContext, model: nn.Module, device: torch.device) -> None:
         super().__init__()
         self.model = model
-        recipe = job.recipe
+        recipe = run.recipe
         self._device_type, self._half = device.type, HALF_TYPES.get(recipe.precision)
-        self._loss, self._compiled = job.workload.loss, _compiled(job.workload.loss, recipe, device)
-        share = recipe.batch_size // (job.world.size * recipe.replicas)
+        self._loss, self._compiled = run.workload.loss, _compiled(run.workload.loss, recipe, device)
+        share = recipe.batch_size // (run.world.size * recipe.replicas)
         self.usual_rows = min(share, recipe.micro_batch_size or share)
         self._kernels = CpuKernels if recipe.fused and device.type == "cpu" else nullcontext
-        self._rows_first = job.workload.collate is None
-        self._split = _SplitLoss() if splits_loss(job) else None
+        self._rows_first = run.workload.collate is None
+        self._split = _SplitLoss() if splits_loss(run) else None
         self.without_scalars: list[Callable[..., Any]] = []  # metrics that need no watching
 
     def forward(self, work: Callable[[], Any]) -> Any:

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import nn, optim
 
-from rampup.engine.failures import blaming_the_workload
 from rampup.engine.torch.layerwise import Lamb, Lars
 from rampup.errors import InputError
+from rampup.faults.exceptions import blaming_the_workload
 from rampup.recipe import Recipe
-from rampup.runs.spec import RunSpec
 from rampup.wording import settings_text
 from rampup.workload import Workload
 
@@ -29,12 +28,6 @@ class Built(NamedTuple):
     recipe: Recipe  # as it really runs
     notes: list[str]
     is_users: bool = False
-
-
-def asked_for(spec: RunSpec) -> set[str]:
-    """The recipe keys that were given for this run, and so hold even where they equal the workload's recipe."""
-    from_file = spec.recipe if isinstance(spec.recipe, dict) and not spec.as_declared else {}
-    return {*spec.settings, *from_file}
 
 
 def build_optimizer(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str] = ()) -> Built:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rampup.engine.job import Job
-from rampup.engine.torch.hardware import HALF_TYPES, synchronize
+from rampup.engine.context import RunContext
+from rampup.engine.hardware import HALF_TYPES, synchronize
 from rampup.recipe.schedule import Step
 from rampup.runs.results import Profile
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rampup.engine.torch.backend import TorchBackend
 
 
-def profile_steps(job: Job, backend: "TorchBackend", steps: Iterator[Step], count: int) -> Profile:
+def profile_steps(run: RunContext, backend: "TorchBackend", steps: Iterator[Step], count: int) -> Profile:
     """Waits for the device after each part, so parts that would overlap on a GPU are timed apart.
 
     DDP's all-reduce runs inside the backward pass and is counted there.
@@ -38,13 +38,13 @@ def profile_steps(job: Job, backend: "TorchBackend", steps: Iterator[Step], coun
     backend.part_done = lambda part: None
     with FlopCounterMode(display=False) as counter, torch.compiler.set_stance("force_eager"):
         rows = next(steps).rows
-    flops, rate = backend.sum_over_ranks([counter.get_total_flops(), _matmul_rate(job, backend.device)])
+    flops, rate = backend.sum_over_ranks([counter.get_total_flops(), _matmul_rate(run, backend.device)])
     return Profile(seconds_by_part=seconds, flops_per_sample=flops / rows, matmul_flops_per_second=rate)
 
 
-def _matmul_rate(job: Job, device: torch.device) -> float:
+def _matmul_rate(run: RunContext, device: torch.device) -> float:
     size = 8192 if device.type == "cuda" else 1536
-    matrix = torch.rand(size, size, device=device, dtype=HALF_TYPES.get(job.recipe.precision, torch.float32))
+    matrix = torch.rand(size, size, device=device, dtype=HALF_TYPES.get(run.recipe.precision, torch.float32))
     fastest = float("inf")
     for _ in range(5):
         started = time.perf_counter()

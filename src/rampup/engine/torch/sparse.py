@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rampup.distributed.collectives import Ranks
 from rampup.engine.torch.kernels import coalesce
-from rampup.engine.torch.ranks import Ranks
 
 LARGE_TABLE_ROWS = 10_000
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from rampup.data.batch import Share, as_tensor, to_batch
-from rampup.data.feed import Feed
-from rampup.data.order import Span
+from rampup.loader.batch import Share, as_tensor, to_batch
+from rampup.loader.feed import Feed
+from rampup.loader.order import Span
 
 _DEPTH = 2
 _BURST_SECONDS = 0.01

@@ -14,9 +14,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map, tree_map_only
 
-from rampup.engine.torch import sharding
-from rampup.engine.torch.ranks import is_expanded
-from rampup.engine.torch.storage import unstorable
+from rampup.distributed.collectives import is_expanded
+from rampup.engine.storage import unstorable
+from rampup.engine.torch import fsdp
 from rampup.errors import InputError
 
 _BUFFERS = "rampup.buffers"  # Among the weights, what `state_dict` does not say about the buffers.
@@ -82,8 +82,8 @@ class ModelState:
             if _is_extra(name, value):
                 loaded[name] = copied(value, partial(_like_current, current=current.get(name), device=self._device))
             else:
-                is_sliced = sharding.is_sharded(current.get(name))
-                loaded[name] = sharding.copied_like(value, current[name]) if is_sliced else value
+                is_sliced = fsdp.is_sharded(current.get(name))
+                loaded[name] = fsdp.copied_like(value, current[name]) if is_sliced else value
         try:
             self._model.load_state_dict(loaded)
         except RuntimeError as error:
@@ -181,8 +181,8 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 def _restored(state: dict[str, Any], parameter: Tensor, group: dict[str, Any]) -> dict[str, Any]:
     def beside_parameter(tensor: Tensor) -> Tensor:
-        if sharding.is_sharded(parameter) and tensor.shape == parameter.shape:
-            return sharding.copied_like(tensor, parameter)
+        if fsdp.is_sharded(parameter) and tensor.shape == parameter.shape:
+            return fsdp.copied_like(tensor, parameter)
         if tensor.shape == parameter.shape and tensor.layout == parameter.layout == torch.strided:
             return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)  # Fused kernels rely on the layout.
         return tensor.to(parameter.device, copy=True)

@@ -7,11 +7,11 @@ import subprocess
 import sys
 import time
 
+from rampup.distributed.allocation import allocated_nodes
 from rampup.errors import InputError, RunError
-from rampup.launch.blame import first_failure
-from rampup.launch.slurm.allocation import allocated_nodes
+from rampup.faults.root_cause import first_failure
+from rampup.faults.signals import stop_requests
 from rampup.runs.folder import RunFolder
-from rampup.runs.signals import stop_requests
 from rampup.world import number
 
 # What follows `srun` and its counts to start Python. The batch script sets it for a container.

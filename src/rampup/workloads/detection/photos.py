@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from rampup.datasets.images.coco import Photo, Thing, read_coco
-from rampup.datasets.images.decoding import find_pictures
-from rampup.datasets.splits import sizes_text, with_held_out
 from rampup.errors import InputError
+from rampup.readers.images.coco import Photo, Thing, read_coco
+from rampup.readers.images.decoding import find_pictures
+from rampup.readers.splits import sizes_text, with_held_out
 from rampup.recipe import Recipe
 from rampup.workloads import pictures
 from rampup.workloads.catalogue import Decoded, on_synthetic, recipes

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from rampup.data.ragged import Ragged
-from rampup.data.randomness import RowRandom
-from rampup.datasets.splits import with_held_out
-from rampup.datasets.texts import read_rows, read_texts
 from rampup.errors import InputError
 from rampup.extras import require
+from rampup.loader.ragged import Ragged
+from rampup.loader.randomness import RowRandom
+from rampup.readers.splits import with_held_out
+from rampup.readers.texts import read_rows, read_texts
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rampup.data.ragged import Ragged
-from rampup.datasets.cache import cached, making_folder
 from rampup.errors import InputError
 from rampup.extras import require
+from rampup.loader.ragged import Ragged
+from rampup.readers.cache import cached, making_folder
 
 Size = Literal["base", "large", "tiny"]
 

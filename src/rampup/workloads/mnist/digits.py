@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rampup.data.randomness import RowRandom, hashes, key
-from rampup.datasets.images.decoding import decode, find_pictures
-from rampup.datasets.images.reading import read_images
-from rampup.datasets.images.synthetic import synthetic_digits
 from rampup.errors import InputError
+from rampup.loader.randomness import RowRandom, hashes, key
+from rampup.readers.images.decoding import decode, find_pictures
+from rampup.readers.images.reading import read_images
+from rampup.readers.images.synthetic import synthetic_digits
 
 _VALID_SHARE = 12  # One row in so many, which of MNIST is 5,000.
 _LEAST_PIXELS, _MOST_PIXELS = 8, 128

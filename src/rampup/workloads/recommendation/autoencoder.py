@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from scipy.sparse import csr_array
 from torch import Tensor, nn
 
-from rampup.data.ragged import Ragged
-from rampup.data.randomness import RowRandom, hashes, key
-from rampup.datasets.interactions import Log, read_log
-from rampup.datasets.logs.preparing import prepare
-from rampup.datasets.logs.roles import LogOptions
-from rampup.datasets.options import options_of, require_known
-from rampup.datasets.splits import sizes_text, with_held_out
-from rampup.datasets.synthetic import synthetic_log
+from rampup.loader.ragged import Ragged
+from rampup.loader.randomness import RowRandom, hashes, key
+from rampup.readers.interactions import Log, read_log
+from rampup.readers.logs.preparing import prepare
+from rampup.readers.logs.roles import LogOptions
+from rampup.readers.options import options_of, require_known
+from rampup.readers.splits import sizes_text, with_held_out
+from rampup.readers.synthetic import synthetic_log
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from scipy.stats import rankdata
 from torch import Tensor, nn
 
-from rampup.data.randomness import RowRandom
-from rampup.datasets.clicks import ClickOptions, encode_clicks, prepare_clicks
 from rampup.errors import InputError
+from rampup.loader.randomness import RowRandom
+from rampup.readers.clicks import ClickOptions, encode_clicks, prepare_clicks
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload

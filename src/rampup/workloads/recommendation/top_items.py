@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rampup.datasets.logs.ids import Texts, numbers_of, read_ids, read_users
-from rampup.datasets.logs.prepared import Prepared
-from rampup.datasets.logs.roles import LogOptions
+from rampup.readers.logs.ids import Texts, numbers_of, read_ids, read_users
+from rampup.readers.logs.prepared import Prepared
+from rampup.readers.logs.roles import LogOptions
 
 
 def top_items(scores: Tensor, seen: Sequence[Any], ids: Texts, count: int, answered: Any) -> dict[str, Any]:

@@ -8,17 +8,17 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from rampup.data.sources import MEMORY_BUDGET
-from rampup.datasets.logs.ids import read_ids
-from rampup.datasets.logs.roles import LogOptions
-from rampup.datasets.options import options_of, require_known
-from rampup.datasets.sessions import protocols
-from rampup.datasets.sessions.cutting import SessionOptions
-from rampup.datasets.sessions.history import History
-from rampup.datasets.sessions.ongoing import ongoing_sessions
-from rampup.datasets.sessions.opening import open_days
-from rampup.datasets.sessions.synthetic import synthetic_days
 from rampup.errors import InputError
+from rampup.loader.sources import MEMORY_BUDGET
+from rampup.readers.logs.ids import read_ids
+from rampup.readers.logs.roles import LogOptions
+from rampup.readers.options import options_of, require_known
+from rampup.readers.sessions import protocols
+from rampup.readers.sessions.cutting import SessionOptions
+from rampup.readers.sessions.history import History
+from rampup.readers.sessions.ongoing import ongoing_sessions
+from rampup.readers.sessions.opening import open_days
+from rampup.readers.sessions.synthetic import synthetic_days
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rampup.data.ragged import Ragged
-from rampup.data.randomness import RowRandom
-from rampup.datasets.sessions.history import UNKNOWN, Counts, History
+from rampup.loader.ragged import Ragged
+from rampup.loader.randomness import RowRandom
+from rampup.readers.sessions.history import UNKNOWN, Counts, History
 
 
 @dataclass(frozen=True)

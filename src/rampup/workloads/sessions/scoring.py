@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rampup.datasets.logs.ids import Texts
+from rampup.readers.logs.ids import Texts
 from rampup.workloads.recommendation.top_items import top_items
 from rampup.workloads.sessions.batches import Batches
 from rampup.workloads.sessions.model import Batch, SessionModel

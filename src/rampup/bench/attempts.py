@@ -1,0 +1,196 @@
+"""One attempt at one run of a sweep, on this machine or as a Slurm job."""
+
+import os
+import platform
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from rampup.api.measuring import spec_of
+from rampup.bench import slurm_attempts
+from rampup.bench.commands import BASH, in_container
+from rampup.bench.file import SweepFile
+from rampup.bench.gpus import Gpu, Meter, find_gpus
+from rampup.bench.outdated import command_identity
+from rampup.bench.outputs import read_outcome
+from rampup.bench.plan import Run, digest
+from rampup.bench.processes import run_watched
+from rampup.bench.results import Attempt, attempt_folder
+from rampup.bench.scheduling import Task
+from rampup.errors import InputError, RunError
+from rampup.runs.folder import RunFolder
+from rampup.runs.results import Machine
+from rampup.secrets import hidden
+from rampup.world import usable_cores
+
+_JOBS_AT_ONCE = 8
+_LEAST_GENERATION = {"TF32": 8, "BF16": 8, "AMP": 7, "FP16": 7}
+
+
+@dataclass
+class Attempts:
+    file: SweepFile
+    home: Path  # the file's folder
+    out: Path
+    stop: threading.Event = field(default_factory=threading.Event)
+    _prepared: dict[str, str | None] = field(default_factory=dict)  # by what was done, why it failed
+
+    @cached_property
+    def gpus(self) -> list[Gpu]:
+        return [] if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else find_gpus()
+
+    def task(self, run: Run, repeat: int) -> Task:
+        system = self.file.systems[run.system]
+        if system.site:
+            return Task(run, repeat, f"jobs at {system.site}", range(_JOBS_AT_ONCE), 1)
+        return Task(run, repeat, "core" if system.cpu or not self.gpus else "GPU", run.pool, run.devices)
+
+    def prepare(self, run: Run) -> None:
+        """Its shell lines and its image, once in a sweep, and before anything is timed."""
+        for number, words in enumerate(_preparations(run)):
+            if (key := digest(words)) in self._prepared:
+                continue
+            (folder := self.out / "preparation").mkdir(exist_ok=True)
+            log, done = folder / f"{key}.log", folder / f"{key}.done"
+            try:
+                failed = (
+                    not done.exists()
+                    and run_watched(words, log, os.environ, stop=self.stop, folder=str(self.home)).status
+                )
+                self._prepared[key] = f"Step {number + 1} of its preparation failed. See {log}." if failed else None
+            except OSError as error:
+                self._prepared[key] = f"{words[0]} cannot be started: {error.strerror}."
+            if self._prepared[key]:
+                return
+            done.touch()
+
+    def attempt(self, task: Task, ids: list[int]) -> Attempt | None:
+        """None if the sweep was stopped first."""
+        folder, started = attempt_folder(self.out, task.run, task.repeat), time.time()
+        on_site = task.kind.startswith("jobs")
+        if not (on_site and (folder / "slurm/job.json").exists()):  # A job outlives the sweep, and is waited for.
+            RunFolder(folder).remove_own_files()
+            folder.mkdir(parents=True, exist_ok=True)
+        known = {} if task.run.measuring else {"identity": command_identity(task.run)}
+        unprepared = next(filter(None, (self._prepared.get(digest(words)) for words in _preparations(task.run))), None)
+        try:
+            if unprepared:
+                raise RunError(unprepared)
+            if on_site:
+                system = self.file.systems[task.run.system]
+                found = slurm_attempts.on_site(task.run, system, folder, self.variables(task.run), self.stop)
+            else:
+                found = self._here(task, ids, folder)
+        except (InputError, RunError, OSError) as error:
+            found = Attempt(status="failed", message=str(error))
+        if self.stop.is_set():
+            return None
+        found = found.model_copy(
+            update={"device_ids": [] if on_site else ids, "started": started, "ended": time.time(), **known}
+        )
+        found.write(folder / "attempt.json")
+        return found
+
+    def variables(self, run: Run) -> dict[str, str]:
+        """What a foreign command gets, besides its devices. FP32 would otherwise be TF32 on newer GPUs."""
+        found = {"NVIDIA_TF32_OVERRIDE": "0"} if run.capability == "FP32" else {}
+        if not (wandb := self.file.wandb):
+            return found
+        if not wandb.active:
+            return found | {"WANDB_MODE": "disabled"}
+        key = wandb.key.get_secret_value() if wandb.key else os.environ.get("WANDB_API_KEY")
+        hidden("wandb_api_key", key)  # From now on it is known as a secret, wherever it is printed.
+        given = {
+            "API_KEY": key,
+            "PROJECT": wandb.project,
+            "ENTITY": wandb.user,
+            "MODE": wandb.mode or os.environ.get("WANDB_MODE"),
+            "NAME": run.name,
+            "TAGS": ",".join(tag[:64] for tag in (run.system, run.benchmark, run.capability, *wandb.additional_tags)),
+        }
+        return found | {f"WANDB_{name}": value for name, value in given.items() if value}
+
+    def words(self, run: Run, ids: list[int], folder: Path) -> list[str]:
+        if run.measuring:
+            return [sys.executable, "-P", "-m", "rampup", "measure", str(folder)]
+        if not run.container:
+            return [*BASH, run.command or ""]
+        gpus = [] if self.file.systems[run.system].cpu else ids
+        return in_container(
+            run.container, _container_name(folder), run.command or "", run.folder, gpus, self.variables(run)
+        )
+
+    def _here(self, task: Task, ids: list[int], folder: Path) -> Attempt:
+        run, on_gpus = task.run, task.kind == "GPU"
+        if reason := self._lacking(run, ids, on_gpus):
+            return Attempt(status="unsupported", message=reason)
+        if run.measuring:
+            spec_of(run).write(RunFolder(folder).spec)
+        cores, meter = sorted(os.sched_getaffinity(os.getpid())), Meter(ids if on_gpus else [])
+        visible = {
+            "CUDA_VISIBLE_DEVICES": ",".join(map(str, ids)) if on_gpus else "",
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        }
+        ended = run_watched(
+            self.words(run, ids, folder),
+            folder / "output.log",
+            {**os.environ, **visible, **self.variables(run)},
+            stop=self.stop,
+            folder=None if run.container else run.folder,
+            cores=[] if on_gpus or max(ids) >= len(cores) else [cores[each] for each in ids],
+            timeout_seconds=run.timeout_seconds,
+            clean_up=[run.container.engine, "rm", "--force", _container_name(folder)] if run.container else ["true"],
+            sample=meter.sample,
+        )
+        found, window = read_outcome(run, folder, folder / "output.log", ended.status)
+        if found.status != "completed":
+            return found
+        own: dict[str, float] = {} if run.measuring else {"wall_seconds": ended.seconds}
+        own |= {} if run.measuring or run.container else {"peak_memory_bytes": ended.peak_memory_bytes}
+        metrics = found.metrics | own | meter.between(*window or (time.time() - ended.seconds, time.time()))
+        return found.model_copy(update={"metrics": metrics, "machine": found.machine or self._machine(ids, on_gpus)})
+
+    def _lacking(self, run: Run, ids: list[int], on_gpus: bool) -> str | None:
+        if run.nodes > 1:
+            return f"{run.nodes} nodes need a system with a site."
+        if (on_gpus or run.measuring) and max(ids) >= (present := len(self.gpus) if on_gpus else usable_cores()):
+            return f"There is no {'GPU' if on_gpus else 'GPU, and no core'} {max(ids)}: this machine has {present}."
+        old = [
+            gpu
+            for gpu in map(self.gpus.__getitem__, ids if on_gpus else ())
+            if gpu.generation < _LEAST_GENERATION.get(run.capability, 0)
+        ]
+        if old or (run.capability == "TF32" and not on_gpus and run.measuring):
+            return f"{old[0].name if old else 'A CPU'} lacks {run.capability}."
+        return None
+
+    def _machine(self, ids: list[int], on_gpus: bool) -> Machine:
+        cpu = f"{platform.machine()} CPU"
+        return Machine(
+            device=self.gpus[ids[0]].name if on_gpus else cpu,
+            gpus=len(self.gpus),
+            cpu=cpu,
+            cores=psutil.cpu_count() or 1,
+            memory_bytes=psutil.virtual_memory().total,
+            precisions=[],
+            versions={"rampup": version("rampup")},
+        )
+
+
+def _preparations(run: Run) -> list[list[str]]:
+    """The lines run where the command will: in its container, if it has one."""
+    script, container = f"set -e\n{run.preparation}", run.container
+    if container is None:
+        return [[*BASH, script]] if run.preparation else []
+    lines = in_container(container, f"rampup-{digest(script)}", script, run.folder, (), ())
+    return list(filter(None, (container.build, lines if run.preparation else None)))
+
+
+def _container_name(folder: Path) -> str:
+    return f"rampup-{digest(str(folder))}"

@@ -1,0 +1,1 @@
+"""The group of ranks: how they find each other, and their collectives."""

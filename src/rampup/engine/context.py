@@ -1,0 +1,164 @@
+"""A run as one rank sees it: the workload, the recipe, the rows and the other ranks."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from rampup.errors import InputError
+from rampup.faults.heartbeat import Heartbeat
+from rampup.loader.feed import Feed
+from rampup.loader.order import Span
+from rampup.loader.parquet.source import Parquet
+from rampup.loader.randomness import key
+from rampup.loader.sources import open_source
+from rampup.recipe import Recipe
+from rampup.recipe.schedule import Step, count_steps, plan_steps, total_samples
+from rampup.runs.folder import RunFolder
+from rampup.runs.identity import Identity
+from rampup.runs.spec import RunSpec
+from rampup.workload import Workload
+from rampup.world import World
+
+_PERIOD_MEMBERS = {"train", "test", "transform", "final_metrics"}
+_PERIOD_RULE = "It must give train and test, and may give transform and final_metrics."
+
+
+@dataclass(frozen=True)
+class RunContext:
+    spec: RunSpec
+    folder: RunFolder
+    world: World
+    workload: Workload
+    recipe: Recipe
+    feeds: dict[str, Feed]  # by split
+    heartbeat: Heartbeat
+    notes: Sequence[str] = ()  # on how the recipe came about
+    period: int = 0  # of a workload that has periods
+    identity: Identity = dataclasses.field(default_factory=Identity)  # as far as it is known before the model is built
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {split: len(feed) for split, feed in self.feeds.items()}
+
+    @property
+    def sharded(self) -> bool:
+        return self.recipe.strategy == "fsdp" and self.world.size > 1
+
+    def with_recipe(self, recipe: Recipe) -> "RunContext":
+        feeds = {split: dataclasses.replace(feed, workers=recipe.workers) for split, feed in self.feeds.items()}
+        return dataclasses.replace(self, recipe=recipe, feeds=feeds)
+
+    def in_period(self, number: int) -> "RunContext":
+        name, members = list((self.workload.periods or {}).items())[number]
+        self.heartbeat.mark(f"opening period {name}", excused=True)
+        if not {"train", "test"} <= (changes := dict(members())).keys() <= _PERIOD_MEMBERS:
+            raise InputError(f"Period {name} gives {', '.join(changes)}. {_PERIOD_RULE}")
+        workload = dataclasses.replace(self.workload, **changes)
+        seed = key(self.spec.seed, "period", number)
+        feeds = _open_feeds(workload, self.world, seed, self.recipe.workers)
+        return dataclasses.replace(self, workload=workload, feeds=feeds, period=number)
+
+    def after_periods(self, finished: int) -> "RunContext":
+        """The run in the period that follows, or in the last. Without periods it stays as it is."""
+        return self.in_period(min(finished, len(self.workload.periods) - 1)) if self.workload.periods else self
+
+    def progress(self, within_period: float) -> float:
+        return (self.period + within_period) / len(self.workload.periods or [None])
+
+    def steps(self, samples: int = 0, steps: int = 0) -> Iterator[Step]:
+        return plan_steps(self.recipe, len(self.feeds["train"]), self.workload.schedule, samples, steps)
+
+    def count_steps(self, samples: int | None = None) -> int:
+        """For the first `samples` samples, or for the whole run."""
+        rows = len(self.feeds["train"])
+        if samples is not None:
+            return count_steps(self.recipe, rows, samples)
+        whole = count_steps(self.recipe, rows, total_samples(self.recipe, rows))
+        return min(whole, self.recipe.max_steps or whole)
+
+    def micro_spans(self, step: Step) -> list[Span]:
+        """The step cut into global micro-batches, so that all ranks take the same number of them.
+
+        A rank that drives several replicas takes one for each at a time.
+        """
+        size = self._fitting(-(-step.rows // self.recipe.replicas))
+        return Span(step.epoch, step.start, step.stop, step.start).cut(size)
+
+    def evaluation_spans(self, split: str) -> list[Span]:
+        return Span(0, 0, len(self.feeds[split])).cut(self.usual_span(training=False))
+
+    def usual_span(self, training: bool) -> int:
+        """The rows of a global micro-batch, unless it is an epoch's last or the batch has grown."""
+        evaluated = self.workload.eval_batch_size or self.workload.recipe.batch_size
+        return self._fitting(self.recipe.batch_size if training else evaluated)
+
+    def fingerprint(self) -> str:
+        """A quick digest of a sample of the data. `identity` has the digests of all of it."""
+        parts = " ".join(feed.source.fingerprint() for feed in self.feeds.values())
+        if self.workload.periods:  # The others are not opened for this, so their names and the label stand for them.
+            parts += repr((list(self.workload.periods), self.workload.data_label))
+        return hashlib.blake2b(parts.encode(), digest_size=8).hexdigest()
+
+    def record(self, event: str, **values: object) -> None:
+        if self.world.rank == 0:
+            self.folder.record(event, **values)
+
+    def _fitting(self, rows: int) -> int:
+        micro = self.recipe.micro_batch_size
+        return min(rows, micro * self.world.size) if micro else rows
+
+
+def open_run(
+    spec: RunSpec, folder: RunFolder, world: World, workload: Workload, recipe: Recipe, heartbeat: Heartbeat
+) -> RunContext:
+    feeds = _open_feeds(workload, world, spec.seed, recipe.workers)
+    for name in ("target", "patience"):
+        if getattr(recipe, name) is not None and "valid" not in feeds:
+            fix = f"Periods cannot have any, so leave {name} out" if workload.periods else "Add some"
+            raise InputError(f"A {name} goes by the validation score, but the workload has no valid= rows. {fix}.")
+    if workload.schedule and recipe.grow_batch > 1:
+        raise InputError(
+            "grow_batch follows the recipe's decay, which the workload's schedule replaces. Leave one out."
+        )
+    if spec.hold_back and "valid" in feeds and "test" not in feeds:
+        feeds["valid"], feeds["test"] = _halves(feeds["valid"])
+    return RunContext(spec, folder, world, workload, recipe, feeds, heartbeat)
+
+
+def _open_feeds(workload: Workload, world: World, seed: int, workers: int) -> dict[str, Feed]:
+    feeds = {}
+    for split in ("train", "valid", "test"):
+        if getattr(workload, split) is not None or split == "train":
+            try:
+                feeds[split] = _open_feed(workload, split, world, seed, workers)
+            except InputError as error:
+                raise InputError(f"Workload({split}=...): {error}") from None
+    return feeds
+
+
+def _open_feed(workload: Workload, split: str, world: World, seed: int, workers: int) -> Feed:
+    source = open_source(getattr(workload, split), workload.columns, workload.fill_nulls, workload.memory_budget)
+    layout = source.layout(shuffle=True) if isinstance(source, Parquet) else None
+    training = split == "train"
+    feed = Feed(
+        source,
+        world,
+        seed if training else 0,  # Every seed is scored on the same evaluation rows, random transforms included.
+        shuffle=training or layout is not None,  # In file order every rank would decode every row group.
+        collate=workload.collate,
+        transform=workload.transform,
+        training=training,
+        workers=workers,
+        layout=layout,
+    )
+    feed.require_tensors()
+    return feed
+
+
+def _halves(feed: Feed) -> tuple[Feed, Feed]:
+    if len(feed) < 2:
+        raise InputError("One validation row cannot serve both the search and the verdict. Add rows, or test=.")
+    shuffled, middle = partial(dataclasses.replace, feed, shuffle=True), (len(feed) + 1) // 2
+    return shuffled(positions=range(middle)), shuffled(positions=range(middle, len(feed)))

@@ -1,0 +1,1 @@
+"""The kinds of run besides training, one file for each."""

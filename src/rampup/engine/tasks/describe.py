@@ -1,0 +1,45 @@
+"""The run that tells the planning side what a workload is."""
+
+import dataclasses
+
+from rampup.engine.context import RunContext
+from rampup.engine.evaluation import evaluate, quality_metrics
+from rampup.engine.frameworks import framework_of, open_backend, rehearse
+from rampup.engine.identity import identity_of
+from rampup.runs.results import Description
+
+
+def describe(run: RunContext) -> Description:
+    rehearse(run)
+    workload, backend = run.workload, open_backend(run)
+    untrained = [_untrained_scores(run, seed) for seed in run.spec.untrained_seeds if "test" in run.feeds]
+    quality_measure = next(iter(untrained[0])) if untrained else None
+    description = Description(
+        identity=identity_of(run, backend),
+        recipe=backend.recipe,
+        rows=run.rows,
+        steps=run.count_steps(),
+        periods=len(workload.periods or ()),
+        notes=list(run.notes),
+        parameters=backend.parameter_count,
+        quality_measure=quality_measure,
+        direction=workload.direction_of(quality_measure),
+        direction_is_stated=workload.stated_direction(quality_measure) is not None,
+        margin=workload.margin,
+        data_label=workload.data_label,
+        fingerprint=run.fingerprint(),
+        own_optimizer=workload.optimizer is not None,
+        own_schedule=workload.schedule is not None,
+        tunable=backend.tunable(),
+        decodes_rows=run.feeds["train"].decodes_rows,
+        untrained=[next(iter(scores.values())) for scores in untrained],
+        machine=framework_of(run.workload).machine(),
+    )
+    if run.world.rank == 0:
+        description.write(run.folder.result)
+    return description
+
+
+def _untrained_scores(run: RunContext, seed: int) -> dict[str, float]:
+    fresh = dataclasses.replace(run, spec=run.spec.replace(seed=seed))
+    return evaluate(fresh, open_backend(fresh), "test", quality_metrics(run.workload))

@@ -1,0 +1,60 @@
+"""The run behind `rampup doctor`: what each rank sees, and a real all-reduce between them."""
+
+import socket
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+
+from rampup.distributed.collectives import Ranks
+from rampup.engine.hardware import describe_machine, device_memory_bytes, device_name, synchronize
+from rampup.runs.results import AllReduce, Examination, RankSeen
+from rampup.world import World
+
+_LARGE_BYTES = {"cpu": 2**25, "cuda": 2**28}
+
+
+def examine(world: World, ranks: Ranks) -> Examination:
+    device = ranks.device
+    seen = RankSeen(
+        host=socket.gethostname(),
+        device=str(device),
+        name=device_name(device),
+        memory_bytes=device_memory_bytes(device),
+        cores=world.cores,
+        torch=str(torch.__version__),
+    )
+    return Examination(
+        machine=describe_machine(),
+        ranks=ranks.gather(seen),
+        all_reduce=_all_reduce(world, ranks) if world.size > 1 else None,
+    )
+
+
+def _all_reduce(world: World, ranks: Ranks) -> AllReduce:
+    small, large = (
+        torch.zeros(1, device=ranks.device),
+        torch.empty(_LARGE_BYTES[ranks.device.type] // 4, device=ranks.device),
+    )
+    dist.all_reduce(large.fill_(world.rank + 1))
+    correct = all(ranks.gather(bool((large == world.size * (world.size + 1) // 2).all())))
+    seconds = _median_seconds(large.zero_(), 5, ranks)
+    return AllReduce(
+        backend=dist.get_backend(),
+        correct=correct,
+        latency_seconds=_median_seconds(small, 50, ranks),
+        bytes=large.nbytes,
+        # Each rank sends and receives this much, so the figure can be held against the link's speed.
+        bus_bytes_per_second=2 * (world.size - 1) / world.size * large.nbytes / seconds,
+    )
+
+
+def _median_seconds(tensor: torch.Tensor, repeats: int, ranks: Ranks) -> float:
+    seconds = []
+    for _ in range(1 + repeats):
+        started = time.perf_counter()
+        dist.all_reduce(tensor)
+        synchronize(ranks.device)
+        seconds.append(time.perf_counter() - started)
+    return max(ranks.gather(statistics.median(seconds[1:])))

@@ -1,0 +1,96 @@
+"""The run behind `rampup predict`: an answer for every row, in the rows' order."""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rampup.engine.backend import Backend
+from rampup.engine.context import RunContext
+from rampup.engine.evaluation import joined
+from rampup.engine.tasks.trained_model import open_trained
+from rampup.errors import InputError
+from rampup.faults.exceptions import blaming_the_workload
+from rampup.faults.heartbeat import EVALUATING
+from rampup.loader.feed import Feed
+from rampup.loader.order import Span
+from rampup.loader.parquet.files import column_names
+from rampup.loader.parquet.source import Parquet
+from rampup.loader.sources import Items, open_source
+from rampup.runs.results import Predictions
+from rampup.runs.tables import write_table
+from rampup.workload import Pooled
+
+
+def predict(run: RunContext) -> Predictions:
+    run, backend = open_trained(run)
+    feed, origin = _feed(run)
+    batches = _batches(run, backend, feed, run.workload.predict or backend.model_output())
+    with closing(batches):
+        if run.world.rank:
+            return Predictions(rows=sum(len(batch["row"]) for batch in batches), columns=[], origin=origin)
+        result = Predictions(rows=len(feed), columns=write_table(Path(run.spec.into or ""), batches), origin=origin)
+    result.write(run.folder.result)
+    return result
+
+
+def _feed(run: RunContext) -> tuple[Feed, str]:
+    workload, path = run.workload, run.spec.rows_path
+    split = next(split for split in ("test", "valid", "train") if getattr(workload, split) is not None)
+    run.heartbeat.mark("opening the rows", excused=True)
+    with blaming_the_workload("The rows cannot be read."):
+        own = workload.open_rows(Path(path) if path else None) if workload.open_rows else None
+    if own is not None:
+        source = open_source(own, memory_budget=workload.memory_budget)
+    elif path:  # New rows may well lack the labels.
+        if isinstance(run.feeds["train"].source, Items):
+            raise InputError(
+                f"The workload's rows come from a Dataset, and it does not say how to make one of {path}. Give it "
+                "open_rows=lambda path: path and YourDataset(path)."
+            )
+        present = column_names(path)
+        columns = workload.columns and [name for name in workload.columns if name in present]
+        fillers = {name: value for name, value in (workload.fill_nulls or {}).items() if name in present}
+        source = open_source(path, columns or None, fillers, workload.memory_budget)
+    else:
+        source = run.feeds[split].source
+    layout = source.layout(shuffle=False) if isinstance(source, Parquet) else None
+    feed = dataclasses.replace(
+        run.feeds["train"], source=source, layout=layout, seed=0, shuffle=False, training=False, positions=None
+    )
+    feed.require_tensors()
+    return feed, path or ("the workload's own inputs" if own is not None else f"the {split} split")
+
+
+def _batches(
+    run: RunContext, backend: Backend, feed: Feed, function: Callable[..., Any]
+) -> Generator[dict[str, Any], None, None]:
+    """Each global batch's columns, on every rank."""
+
+    def pooled(*arguments: Any) -> dict[str, Pooled]:
+        answer = function(*arguments)
+        columns = answer if isinstance(answer, Mapping) else {"prediction": answer}
+        if "row" in columns:
+            raise InputError("predict gives a column named 'row', which is taken by the rows' numbers. Rename it.")
+        return {name: Pooled(len, column) for name, column in columns.items()}
+
+    size = run.spec.settings.get("batch_size") or run.usual_span(training=False)
+    done = 0
+    with backend.evaluating(), closing(backend.stage(feed, Span(0, 0, len(feed)).cut(size))) as shares:
+        for share in shares:
+            run.heartbeat.mark(EVALUATING, excused=not done)
+            with blaming_the_workload("The workload cannot predict these rows."):
+                measured: Mapping[str, Any] = backend.measure(pooled, share)
+            own = {"row": share.rows[: share.real]} | {name: each.columns[0] for name, each in measured.items()}
+            yield dict(_in_order([part for part in backend.gather(own) if len(part["row"])]))
+            done = min(done + size, len(feed))
+            run.record("predict", progress=done / len(feed))
+
+
+def _in_order(parts: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    order = np.concatenate([part["row"] for part in parts]).argsort()
+    for name in parts[0]:
+        yield name, joined([part[name] for part in parts])[order]

@@ -1,0 +1,104 @@
+"""The run that measures speed and memory, for a moment each, under several settings."""
+
+import gc
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from rampup.engine.backend import Backend
+from rampup.engine.context import RunContext
+from rampup.engine.frameworks import open_backend
+from rampup.engine.hardware import free_memory_bytes, pick_device, reset_peak_memory
+from rampup.engine.training.loop import take_steps
+from rampup.errors import InputError
+from rampup.faults.exceptions import is_out_of_memory, locate
+from rampup.recipe.schedule import Step
+from rampup.runs.results import Measurement, Probe
+
+_WARM_STEPS = 3
+_BLOCK_SECONDS = 0.05
+_BLOCKS = 7
+_ENOUGH_SECONDS = 2.0
+_SLOW_STEP_SECONDS = 2.0
+
+# An endless run that stays at the foot of its warm-up, so that no batch size can diverge while it is timed.
+IDLING = {"epochs": 1e9, "warmup": 0.5, "max_steps": None}
+
+
+def probe(run: RunContext) -> Probe:
+    """The result is rewritten after each variant, so what was measured survives a kill for want of memory."""
+    found: list[Measurement] = []
+    for measurement in measurements(run, run.spec.variants, run.spec.ascending):
+        found.append(measurement)
+        if run.world.rank == 0:
+            Probe(identity=run.identity, measurements=found).write(run.folder.result)
+            run.record("probe", progress=len(found) / len(run.spec.variants))
+    return Probe(identity=run.identity, measurements=found)
+
+
+def measurements(run: RunContext, variants: list[dict[str, Any]], ascending: bool) -> Iterator[Measurement]:
+    """If each variant is larger than the last, they end with the first that is large enough."""
+    found: list[Measurement] = []
+    for settings in variants:
+        found.append(_try(run, settings))
+        yield found[-1]
+        if ascending and _large_enough(run, found):
+            return
+
+
+def _try(run: RunContext, settings: dict[str, Any]) -> Measurement:
+    gc.collect()
+    reset_peak_memory(pick_device(run.world))
+    try:
+        return _measure(run.with_recipe(run.recipe.replace(**settings | IDLING)), settings)
+    except Exception as error:
+        # With several ranks, the others are inside a collective. And a failure of the prototype is the user's to see.
+        if run.world.size > 1 or not settings:
+            raise
+        message = str(error) if isinstance(error, InputError) else locate(error).splitlines()[0]
+        status = "out_of_memory" if is_out_of_memory(error) else "failed"
+        return Measurement.model_validate({"settings": settings, "status": status, "message": message})
+
+
+def _measure(run: RunContext, settings: dict[str, Any]) -> Measurement:
+    started = time.perf_counter()
+    backend = open_backend(run)
+    with closing(take_steps(run, backend)) as steps:
+        time_steps(backend, steps, _WARM_STEPS - 1)
+        startup_seconds = time.perf_counter() - started
+        count = max(1, round(_BLOCK_SECONDS / time_steps(backend, steps, 1)[1]))
+        blocks: list[tuple[int, float]] = []
+        while len(blocks) < _BLOCKS and sum(seconds for _, seconds in blocks) < _ENOUGH_SECONDS:
+            blocks.append(time_steps(backend, steps, count))
+        peak_memory_bytes = max(backend.gather(backend.peak_memory_bytes()))
+        profile = backend.profile(steps, count * len(blocks)) if run.spec.profile else None
+    return Measurement(
+        settings=settings,
+        samples_per_second=statistics.median(rows / seconds for rows, seconds in blocks),
+        startup_seconds=startup_seconds,
+        peak_memory_bytes=peak_memory_bytes,
+        profile=profile,
+    )
+
+
+def time_steps(backend: Backend, steps: Iterator[Step], count: int) -> tuple[int, float]:
+    """The rows of the next `count` steps and the slowest rank's seconds, once the devices are done."""
+    started = time.perf_counter()
+    rows = sum(step.rows for step in islice(steps, count))
+    backend.drain_loss()
+    return rows, max(backend.gather(time.perf_counter() - started))
+
+
+def _large_enough(run: RunContext, measurements: list[Measurement]) -> bool:
+    """A GPU reports that it is full, but a host that runs out of memory kills something, so it is not tried."""
+    last = measurements[-1]
+    if last.status != "completed":
+        return True
+    if run.world.size > 1:
+        return False  # Ranks could disagree. The planner asks them only for shares that one device has held.
+    slow = last.settings["batch_size"] / last.samples_per_second > _SLOW_STEP_SECONDS
+    growth = last.peak_memory_bytes - measurements[0].peak_memory_bytes
+    return slow or (pick_device(run.world).type == "cpu" and 4 * growth > free_memory_bytes())

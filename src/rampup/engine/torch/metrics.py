@@ -1,0 +1,71 @@
+"""The metrics of one share, in forms that can be added up over shares."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from rampup.engine.backend import Sum
+from rampup.engine.evaluation import named_metrics
+from rampup.engine.scalars import CHANGES_FORM, Scalar
+from rampup.engine.torch.objective import Objective
+from rampup.engine.torch.reduction import as_number, is_scalar, total_and_weight
+from rampup.errors import InputError
+from rampup.loader.batch import Share
+from rampup.workload import Pooled
+
+
+def measure(objective: Objective, metrics: Callable[[Any, Any], Any], share: Share) -> dict[str, Sum | Pooled | Scalar]:
+    """Metrics are watched until a call has shown that none of them is a scalar."""
+    rows = len(share.rows)
+    if metrics in objective.without_scalars:
+        values = named_metrics(objective.call(metrics, share.data))
+        return {name: _measured(value, share, name) for name, value in values.items()}
+    watch = objective.watch(share.data, rows)
+    values = named_metrics(objective.call(partial(watch.run, metrics), share.data))
+    scalars = {name for name, value in values.items() if watch.is_scalar(value)}
+    if not scalars:
+        objective.without_scalars.append(metrics)
+    return {
+        name: on_host(watch.scalar(value), value, rows)
+        if name in scalars and share.real
+        else _measured(value, share, name)
+        for name, value in values.items()
+    }
+
+
+def on_host(scalar: Scalar, value: Any, rows: int) -> Scalar:
+    total, weight = as_number(scalar.total), as_number(scalar.weight)
+    return dataclasses.replace(scalar, total=total, weight=weight, value=as_number(value), rows=rows)
+
+
+def _measured(value: Any, share: Share, name: str) -> Sum | Pooled | Scalar:
+    if isinstance(value, Pooled):
+        columns = (_column(column, len(share.rows), repr(name)) for column in value.columns)
+        return Pooled(value.function, *(column[: share.real] for column in columns))
+    if share.real > 1 and is_scalar(value, share.real):  # With one row, it is that row's value after a `squeeze()`.
+        return on_host(Scalar(0, 0, flaw=CHANGES_FORM), value, share.real)
+    total, weight = total_and_weight(value, len(share.rows), f"The metric {name!r}")
+    return Sum(float(total), share.real if weight is None else float(weight)) if share.real else Sum(0, 0)
+
+
+def _column(column: Any, rows: int, what: str) -> Any:
+    """A list of anything but numbers, such as text or boxes, becomes an array of objects."""
+    column = tree_map_only(Tensor, _as_array, column)
+    if isinstance(column, list) and not all(isinstance(each, Number | np.bool_) for each in column):
+        column = np.fromiter(column, object, len(column))
+    if np.shape(column)[:1] != (rows,):
+        raise InputError(
+            f"{what} has a column of shape {np.shape(column)}. It needs one entry for each of {rows} rows."
+        )
+    return np.array(column)
+
+
+def _as_array(tensor: Tensor) -> Any:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -1,0 +1,109 @@
+"""How each Arrow type becomes a column. `docs/loader.md` has the policy as a table."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from rampup.errors import InputError, unknown
+from rampup.loader.parquet.schemas import is_list, plain_type
+from rampup.loader.ragged import Ragged
+
+
+def check_schema(schema: pa.Schema, fill_nulls: Mapping[str, Any]) -> None:
+    """Raises `InputError` for a column that has no place in a batch, or a filler that does not suit its column."""
+    table = _flattened(pa.Table.from_batches([], schema))
+    for name, count in Counter(table.schema.names).items():
+        if count > 1:
+            raise InputError(f"There are {count} columns named {name!r}. Rename one of them.")
+    for name in fill_nulls:
+        if name not in table.schema.names:
+            raise unknown("column in fill_nulls", name, table.schema.names)
+    from_arrow(table, fill_nulls)
+
+
+def from_arrow(table: pa.Table, fill_nulls: Mapping[str, Any]) -> dict[str, Any]:
+    table = _flattened(table)
+    return {name: arrow_column(name, table[name], fill_nulls.get(name)) for name in table.schema.names}
+
+
+def _flattened(table: pa.Table) -> pa.Table:
+    return _flattened(table.flatten()) if any(types.is_struct(kind) for kind in table.schema.types) else table
+
+
+def arrow_column(name: str, column: pa.Array | pa.ChunkedArray, filler: Any = None) -> Any:
+    kind = plain_type(column.type)
+    try:
+        array = column if column.type == kind else column.cast(kind)
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks or [pa.nulls(0, kind)])
+        if not is_list(kind):
+            return _dense(array, filler)
+        # A null list may cover values, which `flatten` leaves out.
+        ends = array.value_lengths().fill_null(0).to_numpy().cumsum() if array.null_count else None
+        offsets = array.offsets.to_numpy() if ends is None else np.append(0, ends)
+        return Ragged(_dense(array.flatten(), filler), offsets - offsets[0] if offsets[0] else offsets)
+    except NotImplementedError:
+        problem = f"has the type {column.type}, which cannot be a tensor. Leave it out with columns="
+    except (pa.ArrowException, OverflowError) as error:
+        problem = f"cannot be read as its type {column.type} calls for: {error}. Leave it out with columns="
+    except InputError as error:
+        problem = str(error)
+    raise InputError(f"Column {name!r} {problem}.".replace("large_", ""))
+
+
+def _dense(array: pa.Array, filler: Any) -> Any:
+    kind = array.type
+    if isinstance(kind, pa.FixedShapeTensorType) and (order := list(kind.permutation or ())) == sorted(order):
+        return _dense(array.storage, filler).reshape(len(array), *kind.shape)
+    if isinstance(kind, pa.BaseExtensionType) and not isinstance(kind, pa.FixedShapeTensorType):
+        return _dense(array.storage, filler)
+    if types.is_fixed_size_list(kind):
+        size = kind.list_size
+        if array.null_count:  # A null row is a row of nulls.
+            array = array.fill_null(pa.scalar([None] * size, kind))
+        values = _dense(array.flatten(), filler)
+        values = values.to_numpy(zero_copy_only=False) if isinstance(values, pa.Array) else values
+        return values.reshape(len(array), size, *values.shape[1:])
+    if types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or types.is_interval(kind):
+        raise NotImplementedError
+    if types.is_null(kind) and isinstance(filler, str | bytes):
+        array = array.cast(plain_type(pa.scalar(filler).type))
+    array = _filled(_numeric(array), filler)
+    kind = array.type
+    is_whole = types.is_integer(kind) or types.is_boolean(kind)
+    if is_whole and array.null_count:
+        return np.ma.MaskedArray(_dense(array, 0), array.is_null().to_numpy(zero_copy_only=False))
+    return (
+        array.to_numpy(zero_copy_only=False)
+        if is_whole or types.is_floating(kind) or types.is_temporal(kind)
+        else array
+    )
+
+
+def _numeric(array: pa.Array) -> pa.Array:
+    """The types that NumPy lacks, as the nearest that it has."""
+    kind = array.type
+    if types.is_null(kind):
+        return array.cast(pa.float32())
+    if types.is_decimal(kind):
+        # By way of text, which gives the nearest float. Arrow's own cast can be a bit off.
+        return array.cast(pa.int64()) if kind.scale <= 0 else array.cast(pa.string()).cast(pa.float64())
+    if types.is_time(kind):
+        return (
+            array.view(pa.int32() if kind.bit_width == 32 else pa.int64()).cast(pa.int64()).cast(pa.duration(kind.unit))
+        )
+    return array
+
+
+def _filled(array: pa.Array, filler: Any) -> pa.Array:
+    if filler is None:
+        return array
+    try:
+        value = pa.scalar(filler).cast(array.type)
+    except (pa.ArrowException, OverflowError):
+        raise InputError(f"is {array.type}, so fill_nulls cannot fill it with {filler!r}. Give such a value") from None
+    return array.fill_null(value) if array.null_count else array

@@ -1,0 +1,245 @@
+"""From the global batches that all ranks agree on to this rank's share of each."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rampup.errors import InputError
+from rampup.loader.batch import Share
+from rampup.loader.lanes import Layout
+from rampup.loader.order import Span, rows_at
+from rampup.loader.parquet.advice import layout_warnings
+from rampup.loader.parquet.source import Parquet
+from rampup.loader.parquet.streaming import LaneReader
+from rampup.loader.prefetch import prefetched
+from rampup.loader.randomness import RowRandom, generator_positions, hashes, key, lent_generators
+from rampup.loader.shards import Shards
+from rampup.loader.sources import Collate, Items, Range, Source
+from rampup.world import World
+
+__all__ = ["Collate", "Feed", "Transform"]
+
+Transform = Callable[[Any, RowRandom, bool], Any]
+Item = TypeVar("Item")
+
+# Small batches are made or read several at a time.
+_MADE_ROWS = 4096
+_READ_ROWS, _READ_BYTES = 16_384, 2**22
+
+
+class _RandomReader(NamedTuple):
+    """One epoch of a source from which any row can be taken. A row's place is its number."""
+
+    source: Source
+    rows: range
+    seed: int | None
+
+    def places(self, span: Span, world: World) -> NDArray[np.int64]:
+        places = rows_at(span.share(world), len(self.rows), self.seed)
+        return places + self.rows.start if self.rows.start else places
+
+    def read(self, places: NDArray[np.int64]) -> tuple[Any, NDArray[np.int64]]:
+        return self.source.take(places), places
+
+
+class _Pick(NamedTuple):
+    epoch: int
+    batch: int | None  # as in `Span`, or None for the rows of several
+    places: NDArray[np.int64]
+    real: int
+
+
+@dataclass
+class _Observed:
+    """What a transform's first call showed. It is never called just to find out."""
+
+    draws_globally: bool | None = None
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Reads shares. It holds no position, so any spans can be read at any time."""
+
+    source: Source
+    world: World
+    seed: int
+    shuffle: bool
+    collate: Collate | None = None
+    transform: Transform | None = None
+    training: bool = True
+    workers: int = 0
+    pad_to: int = 1  # A shorter share is filled up. No share is empty, so every rank can take every step.
+    layout: Layout | None = None  # for Parquet that is streamed
+    shards: Shards | None = None
+    positions: range | None = None  # the part of each epoch that is used, if not all
+    _transform: _Observed = dataclasses.field(default_factory=_Observed, init=False, compare=False)
+
+    def __len__(self) -> int:
+        return len(self.source if self.positions is None else self.positions)
+
+    def shares(self, spans: Iterable[Span]) -> Generator[Share, None, None]:
+        """The shares of `spans`, in order."""
+        if isinstance(self.source, Parquet):
+            # A thread reads a window ahead. What users wrote runs outside it, and may use the global generators.
+            window = self.layout.window * self.layout.lanes / self.world.size if self.layout else 4 * _READ_ROWS
+            rows = int(min(window, self.source.budget / 16 / self.source.row_bytes))
+            blocks = self._read_in_blocks(spans, min(_READ_ROWS, int(_READ_BYTES / self.source.row_bytes), rows // 4))
+            with closing(prefetched(blocks, rows, lambda block: sum(len(share.rows) for _, share in block))) as ahead:
+                yield from self._mapped(self._finished, chain.from_iterable(ahead))
+        elif isinstance(self.source, Range) and self.transform and not (self.collate or self.workers):
+            yield from self._made_in_blocks(spans)
+        else:
+            picks = (pick for _, picks in self._epochs(spans) for pick in picks)
+            yield from self._mapped(self._read, picks)
+
+    def alone(self) -> "Feed":
+        """For a cheap look at a few shuffled rows. What workers would read is still not read in this process."""
+        layout = self.layout and self.layout._replace(lanes=1)
+        changes: dict[str, Any] = {"workers": min(self.workers, 1), "pad_to": 1, "shuffle": True, "shards": None}
+        return dataclasses.replace(self, world=World(), layout=layout, **changes)
+
+    def warnings(self) -> list[str]:
+        if not (isinstance(self.source, Parquet) and self.shuffle and self.training):
+            return []
+        return layout_warnings(self.source.files, self.layout, 1 if self.shards else self.world.size)
+
+    def require_tensors(self) -> None:
+        if isinstance(self.source, Parquet) and not (self.transform or self.collate):
+            self.source.require_tensors()
+
+    def read_ahead(self, items: Iterator[Item], depth: int) -> Generator[Item, None, None]:
+        """Yields what `items` makes from this feed's shares, from a thread if the first shows that this is safe."""
+        yield from islice(items, 1)
+        if self.uses_global_generators:
+            yield from items
+        else:
+            with closing(prefetched(items, depth)) as ahead:
+                yield from ahead
+
+    @property
+    def transform_draws_globally(self) -> bool:
+        """As far as this process has seen. The transform's first call shows it."""
+        return bool(self._transform.draws_globally)
+
+    @property
+    def plans_ahead(self) -> bool:
+        """Whether `shares` takes spans before it starts to read them."""
+        return bool(self.workers) or isinstance(self.source, Parquet | Range)
+
+    @property
+    def decodes_rows(self) -> bool:
+        return isinstance(self.source, Items) or self.collate is not None
+
+    @property
+    def uses_global_generators(self) -> bool:
+        """Whether reading may reseed this process's generators, and so must not run beside the model in a thread."""
+        may_draw = self.transform is not None and self._transform.draws_globally is not False
+        return not self.workers and (self.decodes_rows or may_draw)
+
+    # Which rows
+
+    def _epochs(self, spans: Iterable[Span]) -> Iterator[tuple[_RandomReader | LaneReader, Iterator[_Pick]]]:
+        count, seed = len(self.source), self.seed if self.shuffle else None
+        for epoch, same_epoch in groupby(spans, key=lambda span: span.epoch):
+            rows = self.shards.rows(count, self.world, epoch) if self.shards else range(count)
+            reader: _RandomReader | LaneReader = _RandomReader(self.source, rows, seed)
+            if self.layout and isinstance(self.source, Parquet):
+                reader = LaneReader(self.source, rows, self.layout, seed, epoch)
+            yield reader, (self._pick(reader, span) for span in same_epoch)
+
+    def _pick(self, reader: _RandomReader | LaneReader, span: Span) -> _Pick:
+        world, batch = self.world, span.batch
+        if self.positions:
+            span = Span(span.epoch, span.start + self.positions.start, span.stop + self.positions.start)
+        if self.shards:
+            span, world = self.shards.share(len(self.source), world, span), World()
+        real = len(places := reader.places(span, world))
+        if real < self.pad_to:
+            near = max(0, span.start - 1) if self.shards else span.start
+            filler = places[:1] if real else reader.places(Span(span.epoch, near, near + 1), World())
+            places = np.concatenate([places, filler.repeat(self.pad_to - real)])
+        return _Pick(span.epoch, batch, places, real)
+
+    # Reading them
+
+    def _read(self, pick: _Pick) -> Share:
+        return self._finished((pick, Share(self.source.take(pick.places), pick.places, pick.real)))
+
+    def _read_in_blocks(self, spans: Iterable[Span], rows: int) -> Iterator[list[tuple[_Pick, Share]]]:
+        for reader, picks in self._epochs(spans):
+            for block in _blocks(picks, rows):
+                data, numbers = reader.read(np.concatenate([pick.places for pick in block]))
+                yield list(zip(block, _cut(data, numbers, block), strict=True))
+
+    def _made_in_blocks(self, spans: Iterable[Span]) -> Iterator[Share]:
+        """Rows that a transform makes from their numbers, for several small batches in one call."""
+        for _, picks in self._epochs(spans):
+            for block in _blocks(picks, _MADE_ROWS):
+                places = np.concatenate([pick.places for pick in block])
+                made, rows, _ = self._read(_Pick(block[0].epoch, None, places, 0))
+                if not isinstance(made, Mapping) or any(np.shape(each)[:1] != rows.shape for each in made.values()):
+                    raise InputError("The transform of a range must return a dict of arrays, one entry per number.")
+                yield from _cut(made, rows, block)
+
+    # What users wrote
+
+    def _mapped(self, function: Callable[[Any], Share], tasks: Iterable[Any]) -> Iterator[Share]:
+        if not self.workers:
+            return map(function, tasks)
+        from rampup.loader.workers import read_in_workers
+
+        return read_in_workers(function, tasks, self.workers)
+
+    def _finished(self, task: tuple[_Pick, Share]) -> Share:
+        (epoch, batch, _, _), (data, rows, real) = task
+        if self.decodes_rows:
+            data = self._collated(data, hashes(rows, key(self.seed, epoch, "read")).tolist())
+        if self.transform is None:
+            return Share(data, rows, real)
+        rng = RowRandom(rows, key(self.seed, epoch, "transform"), batch)
+        if self._transform.draws_globally is False and not (self.workers or self.decodes_rows):
+            return Share(self.transform(data, rng, self.training), rows, real)
+        with lent_generators() as seed:  # Repeatable, though keyed on the share and not on the row.
+            seed(key(self.seed, epoch, int(rows[0])))
+            if self._transform.draws_globally is not None:
+                return Share(self.transform(data, rng, self.training), rows, real)
+            before = generator_positions()
+            data = self.transform(data, rng, self.training)
+            self._transform.draws_globally = generator_positions() != before
+            return Share(data, rows, real)
+
+    def _collated(self, data: Any, seeds: list[int]) -> Any:
+        """Python, NumPy and torch are seeded anew for each row of a `Dataset`, so its augmentation is repeatable."""
+        with lent_generators() as seed:
+            if isinstance(self.source, Items):
+                from torch.utils.data import default_collate
+
+                items = []
+                for row_seed in seeds:
+                    seed(row_seed)
+                    items.append(next(data))
+                return (self.collate or default_collate)(items)
+            assert self.collate is not None
+            seed(seeds[0])
+            if isinstance(self.source, Range):
+                return self.collate(data.tolist())
+            return self.collate([dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)])
+
+
+def _blocks(picks: Iterator[_Pick], rows: int) -> Iterator[list[_Pick]]:
+    for first in picks:
+        yield [first, *islice(picks, max(0, math.floor(rows / len(first.places)) - 1))]
+
+
+def _cut(data: Mapping[str, Any], rows: NDArray[np.int64], block: list[_Pick]) -> Iterator[Share]:
+    stop = 0
+    for pick in block:
+        part = slice(stop, stop := stop + len(pick.places))
+        yield Share({name: column[part] for name, column in data.items()}, rows[part], pick.real)

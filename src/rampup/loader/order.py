@@ -1,0 +1,83 @@
+"""The order of rows in an epoch: a pure function of (seed, epoch, row count), whatever the batch or world size."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rampup.loader.randomness import hashes, key
+from rampup.world import World
+
+_BLOCK = 2**16  # Positions are turned into rows this many at a time.
+_ROUNDS = 4
+
+
+class Span(NamedTuple):
+    """Positions `start` to `stop` of an epoch: one global batch."""
+
+    epoch: int
+    start: int
+    stop: int
+    batch: int = 0  # where the step's batch starts, of which this may be a part
+
+    def share(self, world: World) -> "Span":
+        """This rank's part. Shares differ by one row at most, and the low ranks get the larger ones."""
+        each, extra = divmod(self.stop - self.start, world.size)
+        start = self.start + world.rank * each + min(world.rank, extra)
+        return Span(self.epoch, start, start + each + (world.rank < extra))
+
+    def cut(self, size: int) -> list["Span"]:
+        starts = range(self.start, self.stop, size)
+        return [Span(self.epoch, start, min(start + size, self.stop), self.batch) for start in starts]
+
+
+def rows_at(span: Span, count: int, seed: int | None) -> NDArray[np.int64]:
+    """The rows at a span's positions, among `count` rows shuffled by `seed`, or in file order if it is None.
+
+    No permutation is stored, so the memory needed does not grow with the data.
+    """
+    if seed is None or span.start == span.stop:
+        return np.arange(span.start, span.stop, dtype=np.int64)
+    blocks = range(span.start // _BLOCK, (span.stop - 1) // _BLOCK + 1)
+    parts = [
+        _block(count, seed, span.epoch, n)[max(0, span.start - n * _BLOCK) : span.stop - n * _BLOCK] for n in blocks
+    ]
+    return parts[0].copy() if len(parts) == 1 else np.concatenate(parts)
+
+
+@lru_cache(maxsize=4)
+def _block(count: int, seed: int, epoch: int, block: int) -> NDArray[np.int64]:
+    positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, count), dtype=np.int64)
+    if count <= _BLOCK:
+        return np.argsort(hashes(positions, key(seed, epoch, "order")), kind="stable")
+    # The cipher permutes slightly more than `count` numbers. Applying it again to those that land outside
+    # ("cycle walking") leaves a permutation of exactly `count`.
+    rows = _encipher(positions, count, seed, epoch)
+    while len(outside := np.flatnonzero(rows >= count)):
+        rows[outside] = _encipher(rows[outside], count, seed, epoch)
+    return rows
+
+
+def _encipher(numbers: NDArray[np.int64], count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """A Feistel network over (high, low) halves. Each half is shifted by a hash of the other, which is reversible."""
+    low_bits = count.bit_length() // 2
+    low_mask, highs = (1 << low_bits) - 1, math.ceil(count / (1 << low_bits))
+    high, low = (numbers >> low_bits).astype(np.uint32), (numbers & low_mask).astype(np.uint32)
+    for round_number in range(_ROUNDS):
+        round_key = key(seed, epoch, "order", round_number)
+        high += (_hash32(low, round_key >> 32) >> highs.bit_length()) * highs >> (32 - highs.bit_length())
+        np.minimum(high, high - highs, out=high)  # Modulo `highs`: an unsigned difference below 0 is huge.
+        low ^= _hash32(high, round_key & 0xFFFFFFFF) >> (32 - low_bits)
+    rows: NDArray[np.int64] = (high.astype(np.int64) << low_bits) | low
+    return rows
+
+
+def _hash32(values: NDArray[np.uint32], key: int) -> NDArray[np.uint32]:
+    """A hash whose high bits are well mixed."""
+    bits = values ^ np.uint32(key)
+    bits *= 0x7FEB352D
+    bits ^= bits >> 15
+    bits *= 0x846CA68B
+    return bits

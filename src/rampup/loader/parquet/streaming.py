@@ -1,0 +1,105 @@
+"""Reading one epoch in lanes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rampup.loader.columns import Collector, Columns
+from rampup.loader.lanes import Lanes, Layout, Numbers, Piece
+from rampup.loader.order import Span
+from rampup.loader.parquet.source import Parquet
+from rampup.world import World
+
+
+class _Sheet(NamedTuple):
+    """One window of some lanes, side by side."""
+
+    columns: Columns
+    rows: Numbers
+    starts: Numbers  # where each lane's rows begin, or -1 for a lane that is not here
+
+
+class LaneReader:
+    """Holds the current window of the lanes that it is asked for, and the piece that each of them is in."""
+
+    def __init__(self, source: Parquet, rows: range, layout: Layout, seed: int | None, epoch: int) -> None:
+        self._source = source
+        self._lanes = Lanes(source.group_rows, rows, layout, seed, epoch)
+        self._window = range(0)
+        self._sheets: list[_Sheet] = []
+        self._used = np.zeros(layout.lanes, dtype=np.bool_)  # in this window
+        self._expected = self._used.copy()
+        self._pieces: dict[Piece, Columns] = {}
+        self._current: dict[int, Piece] = {}  # by lane
+
+    def places(self, span: Span, world: World) -> Numbers:
+        return self._lanes.places(span, world)
+
+    def read(self, places: Numbers) -> tuple[dict[str, Any], Numbers]:
+        depths, lanes = places >> (self._lanes.count.bit_length() - 1), places & (self._lanes.count - 1)
+        parts = []
+        pending = np.arange(len(places))
+        while len(pending):
+            self._move_to(self._lanes.window_at(int(depths.min())))
+            here: Any = slice(None) if depths.max() < self._window.stop else depths < self._window.stop
+            parts += self._from_window(depths[here], lanes[here], pending[here])
+            later: Any = slice(0) if isinstance(here, slice) else ~here
+            depths, lanes, pending = depths[later], lanes[later], pending[later]
+        if len(parts) == 1:
+            return parts[0][:2]
+        batches, rows, positions = zip(*parts, strict=True)
+        order = np.concatenate(positions).argsort()
+        joined = Collector(len(places))
+        for batch in batches:
+            joined.add(batch)
+        return joined.finish().take(order), np.concatenate(rows)[order]
+
+    def _move_to(self, window: range) -> None:
+        if window != self._window:
+            self._window, self._sheets = window, []
+            self._cycle, self._phases = self._lanes.shuffle(window)
+            self._expected, self._used = self._used, np.zeros_like(self._used)
+            for lane in [lane for lane in self._current if not self._expected[lane]]:
+                self._leave(lane)
+
+    def _from_window(
+        self, depths: Numbers, lanes: Numbers, positions: Numbers
+    ) -> list[tuple[dict[str, Any], Numbers, Numbers]]:
+        self._used[lanes] = True
+        missing = self._used | self._expected
+        for sheet in self._sheets:
+            missing &= sheet.starts < 0
+        if (missing & self._used).any():
+            self._sheets.append(self._sheet(np.flatnonzero(missing).tolist()))
+        within = self._cycle.take(depths + self._phases.take(lanes))
+        parts = []
+        for sheet in self._sheets:
+            starts = sheet.starts.take(lanes)
+            here: Any = slice(None) if len(self._sheets) == 1 else starts >= 0
+            if len(chosen := starts[here] + within[here]):
+                parts.append((sheet.columns.take(chosen), sheet.rows.take(chosen), positions[here]))
+        return parts
+
+    def _sheet(self, lanes: list[int]) -> _Sheet:
+        stretches = [(lane, *each) for lane in lanes for each in self._lanes.stretches(lane, self._window)]
+        sizes = np.zeros(self._lanes.count, dtype=np.int64)
+        for lane, _, rows in stretches:
+            sizes[lane] += len(rows)
+        collector = Collector(int(sizes.sum()))
+        for lane, piece, rows in stretches:
+            decoded, part = self._enter(lane, piece), slice(rows.start - piece.first, rows.stop - piece.first)
+            collector.add({name: column[part] for name, column in decoded.stored.items()}, decoded.types)
+        numbers = np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in stretches])
+        return _Sheet(collector.finish(), numbers, np.where(sizes, sizes.cumsum() - sizes, -1))
+
+    def _enter(self, lane: int, piece: Piece) -> Columns:
+        if self._current.get(lane) != piece:
+            self._leave(lane)
+            self._current[lane] = piece
+        if piece not in self._pieces:
+            self._pieces[piece] = self._source.decode(piece)
+        return self._pieces[piece]
+
+    def _leave(self, lane: int) -> None:
+        if (piece := self._current.pop(lane, None)) and piece not in self._current.values():
+            del self._pieces[piece]

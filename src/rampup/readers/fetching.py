@@ -1,0 +1,103 @@
+"""Downloading a published data set into the cache."""
+
+import gzip
+import hashlib
+import os
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+from urllib.request import urlopen
+
+from rampup.errors import InputError, RunError, unknown
+from rampup.readers.cache import cached, making_folder
+from rampup.readers.published import PUBLISHED, Download
+
+Progress = Callable[[str, int, int | None], None]  # a file's name, the bytes so far, and the bytes in all
+
+MAX_BYTES = 2 * 2**30  # of one download, packed or unpacked
+
+_TIMEOUT_SECONDS = 15
+_CHUNK_BYTES = 2**18
+
+
+def fetch(name: str, progress: Progress) -> Path:
+    """The folder of the unpacked files. It appears only once all of them have passed their checks."""
+    if name not in PUBLISHED:
+        raise unknown("data set", name, PUBLISHED)
+    folder = cached(name)
+    with making_folder(folder) as partial:
+        for download in PUBLISHED[name].downloads if partial else ():
+            assert partial is not None
+            packed = partial.with_name(download.name)
+            _download(name, packed, progress)
+            if download.content is None:
+                _verify(packed, download)
+            _unpack(packed, partial)
+            if download.content is not None:
+                _verify(partial / download.content, download)
+    return folder
+
+
+def _download(name: str, path: Path, progress: Progress) -> None:
+    mirror = os.environ.get("RAMPUP_MIRROR")
+    if (mirror and not mirror.startswith(("http://", "https://", "file://"))) or "@" in (mirror or ""):
+        raise InputError("RAMPUP_MIRROR must start with https://, http:// or file://, and hold no password.")
+    address = (f"{mirror.rstrip('/')}/{name}/" if mirror else PUBLISHED[name].address) + path.name
+    with path.open("wb") as file:
+        try:
+            with urlopen(address, timeout=_TIMEOUT_SECONDS) as response:
+                total = int(response.headers.get("Content-Length") or 0) or None
+                while chunk := response.read(_CHUNK_BYTES):
+                    file.write(chunk)
+                    _within_limit(path, max(file.tell(), total or 0))
+                    progress(path.name, file.tell(), total)
+            if file.tell() < (total or 0):
+                raise ConnectionError("the connection closed early")
+        except (OSError, HTTPException) as error:
+            raise InputError(
+                f"Cannot download {path.name} from {urlsplit(address).hostname or mirror} "
+                f"({getattr(error, 'reason', error)}). On a machine that has a network, run `rampup data fetch "
+                f"{name}`, and copy the folder that it names to {cached(name)}, unless the machines share it."
+            ) from None
+
+
+def _unpack(packed: Path, folder: Path) -> None:
+    """Only plain files, under their last names, so nothing in an archive can reach outside the folder."""
+    try:
+        if packed.suffix == ".gz":
+            with gzip.open(packed) as source, (folder / packed.stem).open("wb") as target:
+                while chunk := source.read(_CHUNK_BYTES):
+                    _within_limit(packed, target.tell() + target.write(chunk))
+            return
+        with zipfile.ZipFile(packed) as archive:
+            _within_limit(packed, sum(member.file_size for member in archive.infolist()))
+            for member in archive.infolist():
+                name = PurePosixPath(member.filename.replace("\\", "/")).name
+                if not member.is_dir() and name and not name.startswith("."):
+                    with archive.open(member) as inner, (folder / name).open("xb") as target:
+                        shutil.copyfileobj(inner, target)
+    except (zipfile.BadZipFile, gzip.BadGzipFile, EOFError, zlib.error, FileExistsError):
+        raise RunError(f"The download of {packed.name} is damaged, so nothing was kept. Try again.") from None
+
+
+def _within_limit(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise RunError(f"{path.name} is over {MAX_BYTES // 2**30} GiB, so it is not the published file.")
+
+
+def _verify(path: Path, download: Download) -> None:
+    if download.md5 is None:
+        return
+    found = None
+    if path.exists():
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if found != download.md5:
+        raise RunError(
+            f"{path.name} does not have the published checksum ({download.md5}), so nothing was kept. Try again, or "
+            "get the data by hand and give its path."
+        )

@@ -1,0 +1,163 @@
+"""Lines of text, and pairs of them, from plain files, parallel files and JSON Lines."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rampup.errors import InputError
+from rampup.loader.paths import find_files
+from rampup.readers.logs.entries import Entry
+from rampup.readers.splits import by_split
+
+MAX_CHARACTERS = 2**30  # of a file
+
+_PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
+_JSON = ("jsonl", "ndjson", "json")
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|changelog|notice)\b.*|(dataset_infos?|state)\.json|.*\.(md|py|sh|zip|tar|pdf|png|jpg|db|ini)",
+    re.IGNORECASE,
+)
+_SOURCES = ("source", "src", "article", "document", "dialogue", "text", "input", "en")
+_TARGETS = ("target", "tgt", "trg", "highlights", "summary", "abstract", "output")
+
+
+class TextPairs(NamedTuple):
+    sources: dict[str, list[str]]  # by split
+    targets: dict[str, list[str]]
+    names: tuple[str, str]  # the files' endings, or the fields
+    dropped: int  # for an empty side
+
+
+def read_texts(path: Path, field: str) -> dict[str, list[str]]:
+    """By split, the lines that are not blank; or of JSON Lines, a field."""
+    files = _by_split(path, _files(path, ("txt", "text", "tokens", "raw", *_JSON)))
+    return {
+        split: [text for file in each for text in read_rows(file, field) if text.strip()]
+        for split, each in files.items()
+    }
+
+
+def read_rows(file: Path, field: str) -> list[str]:
+    """One for each line, blank or not."""
+    if not file.is_file():
+        raise InputError(f"{file} is not a file. Give one of text or JSON Lines.")
+    return [_field(*record, field) for record in _records(file)] if _ending(file) in _JSON else _lines(file)
+
+
+def read_pairs(path: Path, source: str | None, target: str | None) -> TextPairs:
+    files = _files(path, None)
+    if records := [file for file in files if _ending(file) in _JSON]:
+        first = next(_records(records[0]), None)
+        names = _sides(list(first[1]) if first else [], source, target, f"The fields of {records[0]}")
+        found = {
+            split: [
+                (_field(*record, names[0]), _field(*record, names[1])) for file in each for record in _records(file)
+            ]
+            for split, each in _by_split(path, records).items()
+        }
+    else:
+        if path.is_file():  # One of the two stands for both.
+            files = [file for file in _files(path.parent, None) if _stem(file) == _stem(path.absolute())]
+        names = _sides(sorted(set(map(_ending, files))), source, target, f"The endings of the files in {path}")
+        stems = sorted({_stem(file) for file in files if _ending(file) in names})
+        found = {
+            split: [pair for stem in each for pair in _parallel(stem, files, names)]
+            for split, each in _by_split(path, stems).items()
+        }
+    kept = {split: [pair for pair in pairs if all(map(str.strip, pair))] for split, pairs in found.items()}
+    sources, targets = ({split: [pair[n].strip() for pair in pairs] for split, pairs in kept.items()} for n in (0, 1))
+    return TextPairs(sources, targets, names, sum(len(found[split]) - len(kept[split]) for split in found))
+
+
+def _files(path: Path, endings: Sequence[str] | None) -> list[Path]:
+    def wanted(file: Path) -> bool:
+        return not _NOTES.fullmatch(file.name) and (_is_among(file, endings) if endings else bool(_ending(file)))
+
+    return [each.path for each in find_files([path], wanted, "text files")]
+
+
+def _is_among(file: Path, endings: Sequence[str]) -> bool:
+    return Path(_PACKED.sub("", file.name)).suffix[1:].lower() in endings
+
+
+def _by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
+    if len(files) == 1:
+        return {"train": files}
+    return by_split(files, lambda file: str(file.relative_to(root.absolute())) if root.is_dir() else file.name)
+
+
+def _bare(file: Path) -> str:
+    """`train.en.txt.gz` is `train.en`."""
+    return re.sub(r"(\.([a-z]{2}|src|tgt|source|target))\.txt$", r"\1", _PACKED.sub("", file.name))
+
+
+def _ending(file: Path) -> str:
+    return Path(_bare(file)).suffix[1:].lower()
+
+
+def _stem(file: Path) -> Path:
+    return file.with_name(_bare(file)).with_suffix("")
+
+
+def _sides(names: list[str], source: str | None, target: str | None, what: str) -> tuple[str, str]:
+    source = source or next((name for usual in _SOURCES for name in names if name.lower() == usual != target), None)
+    target = target or next((name for usual in _TARGETS for name in names if name.lower() == usual != source), None)
+    if len(others := [name for name in names if name not in (source, target)]) == 1 and len(names) == 2:
+        source, target = source or others[0], target or others[0]
+    if source is None or target is None or source == target or not {source, target} <= set(names):
+        raise InputError(
+            f"{what} are: {', '.join(names) or 'none'}. Say which two to use with --set source_field=NAME "
+            "--set target_field=NAME."
+        )
+    return source, target
+
+
+def _parallel(stem: Path, files: list[Path], names: tuple[str, str]) -> Iterator[tuple[str, str]]:
+    sides = []
+    for name in names:
+        if len(found := [file for file in files if (_stem(file), _ending(file)) == (stem, name)]) != 1:
+            raise InputError(f"There must be one {stem}.{name}, packed or not, and there are {len(found)}. Mend that.")
+        sides.append((found[0], _lines(found[0])))
+    (first, sources), (second, targets) = sides
+    count = min(len(sources), len(targets))
+    if "".join(sources[count:] + targets[count:]).strip():
+        raise InputError(
+            f"{first} has {len(sources):,} lines and {second} has {len(targets):,}, so they cannot be paired line by "
+            "line. Align them."
+        )
+    while count and not (sources[count - 1] + targets[count - 1]).strip():
+        count -= 1
+    return zip(sources[:count], targets[:count], strict=True)
+
+
+def _lines(file: Path) -> list[str]:
+    """Only a newline ends one, and not a stray carriage return or the other separators that Unicode has."""
+    with Entry.of(file).text(newline="") as text:
+        content = text.read(MAX_CHARACTERS + 1)
+    if len(content) > MAX_CHARACTERS:
+        raise InputError(f"{file} has over {MAX_CHARACTERS:,} characters, the limit for a file. Use a part of it.")
+    if "\0" in content:
+        raise InputError(f"{file} is not text. Save it as UTF-8, or move it away.")
+    lines = re.split(r"\r?\n", content) if "\n" in content else content.split("\r")
+    return lines if lines[-1] else lines[:-1]
+
+
+def _records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with where it is. Hugging Face's `translation` is opened up."""
+    for number, line in enumerate(_lines(file), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            record |= record.pop("translation") if isinstance(record.get("translation"), dict) else {}
+        except (ValueError, AttributeError, RecursionError):
+            raise InputError(f"{file}, line {number}: this is not a JSON object. Write one on each line.") from None
+        yield f"{file}, line {number}", record
+
+
+def _field(where: str, record: dict[str, Any], name: str) -> str:
+    if name not in record or not isinstance(record[name], str | None):
+        raise InputError(f"{where}: there is no text in {name!r}. The fields are: {', '.join(record)}.")
+    return str(record[name] or "").encode(errors="replace").decode()  # JSON can hold half of an emoji.

@@ -1,0 +1,181 @@
+import datetime as dt
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from rampup import InputError, Loader, Ragged
+from rampup.loader.parquet.files import ParquetFiles
+
+
+def save(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+    return path
+
+
+def everything(source, **options):
+    (batch,) = Loader(source, 10**6, shuffle=False, **options)
+    return batch
+
+
+def test_files_folders_patterns_and_lists_give_the_same_rows(tmp_path):
+    files = [save(tmp_path / name, x=[n]) for n, name in enumerate(["a/1.parquet", "a/2.PARQUET", "b/000000_0"])]
+    for litter in ("_SUCCESS", ".1.parquet.crc", "notes.txt", "_temporary/9.parquet"):
+        (tmp_path / "a" / litter).parent.mkdir(exist_ok=True)
+        (tmp_path / "a" / litter).write_text("litter")
+    for source in (tmp_path, str(tmp_path), f"{tmp_path}/*", f"{tmp_path}/**", files, [tmp_path / "a", files[2]]):
+        assert everything(source)["x"].tolist() == [0, 1, 2]
+    with pytest.raises(InputError, match="given twice"):
+        Loader([tmp_path, files[0]], 1)
+
+
+def test_partition_folders_become_columns(tmp_path):
+    save(tmp_path / "day=10/shop=007/a.parquet", x=[1, 2])
+    save(tmp_path / "day=9/shop=a%2Fb/a.parquet", x=[3])
+    found = {name: column.tolist() for name, column in everything(tmp_path).items()}
+    assert found == {"x": [1, 2, 3], "day": [10, 10, 9], "shop": ["007", "007", "a/b"]}
+    assert everything(f"{tmp_path}/day=*/*/*.parquet", columns=["day"])["day"].tolist() == [10, 10, 9]
+
+
+def test_empty_files_count_for_nothing(tmp_path):
+    save(tmp_path / "a.parquet", other=[]), save(tmp_path / "c.parquet", x=[])
+    with pytest.raises(InputError, match=r"All 2 files.* have no rows"):
+        Loader(tmp_path, 1)
+    save(tmp_path / "b.parquet", x=range(5))
+    assert everything(tmp_path)["x"].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_schemas_that_differ_harmlessly_load_together(tmp_path):
+    small = {
+        "n": pa.array([1], pa.int16()),
+        "l": pa.array([[1]], pa.list_(pa.int32())),
+        "t": pa.array([1], pa.timestamp("ms")),
+    }
+    save(tmp_path / "a.parquet", **small, s=pa.array(["a"]).dictionary_encode(), f=[None], __index_level_0__=[5])
+    save(
+        tmp_path / "b.parquet",
+        f=[0.5],
+        s=["b"],
+        t=pa.array([1], pa.timestamp("us")),
+        l=[[2**40, 3]],
+        n=[2**40],
+        new=[7],
+    )
+    batch = everything(tmp_path, fill_nulls={"new": -1})
+    assert {name: batch[name].tolist() for name in ("n", "l", "s", "new")} == {
+        "n": [1, 2**40],
+        "l": [[1], [2**40, 3]],
+        "s": ["a", "b"],
+        "new": [-1, 7],
+    }
+    assert batch["t"].astype("int64").tolist() == [1000, 1]
+    assert np.array_equal(batch["f"], [np.nan, 0.5], equal_nan=True)
+
+
+@pytest.mark.parametrize("second", [{"x": ["text"], "y": [1]}, {"x": [[1]], "y": [1]}, {"y": [1]}])
+def test_a_real_conflict_names_both_files(tmp_path, second):
+    save(tmp_path / "a.parquet", x=[1], y=[0]), save(tmp_path / "b.parquet", **second)
+    with pytest.raises(InputError, match=r"'x' is .*a\.parquet.*b\.parquet"):
+        Loader(tmp_path, 1)
+    assert everything(tmp_path, columns=["y"])["y"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("kept", [0, 3, 200, -1])
+def test_a_truncated_file_is_named_before_any_batch(tmp_path, kept):
+    save(tmp_path / "a.parquet", x=range(100))
+    (tmp_path / "b.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:kept])
+    with pytest.raises(InputError, match=r"b\.parquet is cut short"):
+        Loader(tmp_path, 1)
+
+
+def test_a_damaged_page_is_named_by_the_loop(tmp_path):
+    content = save(tmp_path / "a.parquet", x=range(1000)).read_bytes()
+    (tmp_path / "a.parquet").write_bytes(content[:4] + b"\xff" * 100 + content[104:])
+    with pytest.raises(InputError, match=r"a\.parquet is cut short, damaged"):
+        list(Loader(tmp_path, 1))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "table"])
+def test_each_type_follows_the_policy(tmp_path, kind):
+    columns = {
+        "int": [1, 2],
+        "float": pa.array([1.5, None], pa.float32()),
+        "bool": [True, False],
+        "fixed": pa.array([[1, 2], [3, 4]], pa.list_(pa.int16(), 2)),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 2, 3), np.uint8)),
+        "list": [[1, 2], None],
+        "price": [Decimal("0.10"), Decimal("1.15")],
+        "id": pa.array([2**60 + 1, 2], pa.decimal128(38, 0)),
+        "image": [{"bytes": b"\0", "path": "a"}, {"bytes": b"", "path": None}],
+        "day": [dt.date(2024, 2, 29), None],
+        "clock": [dt.time(0, 0, 1), dt.time(1)],
+    }
+    batch = everything(save(tmp_path / "a.parquet", **columns) if kind == "parquet" else pa.table(columns), to="torch")
+    dtypes = [torch.int64, torch.float32, torch.bool, torch.int16, torch.uint8]
+    assert [batch[name].dtype for name in list(columns)[:5]] == dtypes
+    assert (batch["fixed"].shape, batch["tensor"].shape, batch["float"][1].isnan()) == ((2, 2), (2, 2, 3), True)
+    assert {name: batch[name].tolist() for name in list(batch)[5:]} == {
+        "list": [[1, 2], []],
+        "price": [0.1, 1.15],
+        "id": [2**60 + 1, 2],
+        "image.bytes": [b"\0", b""],
+        "image.path": ["a", None],
+        "day": [dt.date(2024, 2, 29), None],
+        "clock": [dt.timedelta(seconds=1), dt.timedelta(hours=1)],
+    }
+
+
+def test_whole_numbers_with_nulls_are_masked_filled_or_refused(tmp_path):
+    path = save(tmp_path / "a.parquet", n=[2**60 + 1, None], l=[[None, 1], []])
+    assert (everything(path)["n"].tolist(), everything(path)["l"].tolist()) == ([2**60 + 1, None], [[None, 1], []])
+    filled = everything(path, fill_nulls={"n": -1, "l": 0}, to="torch")
+    assert (filled["n"].tolist(), filled["l"].tolist()) == ([2**60 + 1, -1], [[0, 1], []])
+    with pytest.raises(InputError, match=r"'n' of .*a\.parquet has nulls"):
+        Loader(path, 1, to="torch")
+    with pytest.raises(InputError, match="'l' has nulls"):
+        everything(path, columns=["l"], to="torch")
+    with pytest.raises(InputError, match=r"'n' is int64, so fill_nulls cannot fill it with 0\.5"):
+        Loader(path, 1, fill_nulls={"n": 0.5})
+
+
+@pytest.mark.filterwarnings("ignore:.*data prepare --shuffle")
+@pytest.mark.parametrize("memory_budget", ["2GiB", "300kB"])
+def test_other_writers_files_give_pyarrows_values(real_data, memory_budget):
+    for path in sorted((real_data / "parquet-testing").glob("*.parquet")):
+        table = pq.read_table(path)
+        if path.name.startswith("nested_lists"):
+            with pytest.raises(InputError, match=r"Column 'a' has the type list<.*cannot be a tensor"):
+                Loader(path, 1)
+            table = table.drop_columns("a")
+        for batch in Loader(path, 777, columns=table.schema.names, memory_budget=memory_budget):
+            for name, column in batch.items():
+                expected = table[name].take(batch.index)
+                if isinstance(column, Ragged):
+                    assert column.tolist() == [row or [] for row in expected.to_pylist()]
+                elif column.dtype.kind in "fM":
+                    np.testing.assert_array_equal(column, expected.to_numpy().astype(column.dtype))
+                else:
+                    assert column.tolist() == expected.to_pylist()
+
+
+def test_long_text_that_repeats_counts_at_its_decoded_size(tmp_path):
+    pq.write_table(pa.table({"text": ["a", "m" * 6000, "n" * 6000, "z"] * 500}), tmp_path / "a.parquet")
+    assert ParquetFiles([tmp_path]).bytes == pytest.approx(2000 * 3000, rel=0.05)
+
+
+def test_files_are_found_whatever_parquet_ending_they_have_and_tables_with_a_history_are_refused(tmp_path):
+    for name in ("a.parquet.gzip", "b.pqt", "c.snappy", "000_0", "a.parquet.bak"):
+        pq.write_table(pa.table({"x": [1]}), tmp_path / name)
+    assert ParquetFiles([tmp_path]).rows == 4
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(InputError, match="Delta Lake table"):
+        ParquetFiles([tmp_path])
+
+
+def test_partitions_that_are_listed_keep_their_column(tmp_path):
+    pq.write_to_dataset(pa.table({"x": [1, 2, 3], "y": [4, 5, 6]}), tmp_path, partition_cols=["y"])
+    assert next(iter(Loader([tmp_path / "y=4", tmp_path / "y=6"], 2, shuffle=False)))["y"].tolist() == [4, 6]

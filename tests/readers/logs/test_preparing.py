@@ -1,0 +1,297 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from rampup import InputError
+from rampup.readers.interactions import leave_last_out, read_log
+from rampup.readers.logs.prepared import Manifest
+from rampup.readers.logs.preparing import prepare
+from rampup.readers.logs.roles import LogOptions
+
+START = datetime(2024, 1, 9, 13, 30, tzinfo=UTC)
+ROWS = [
+    (10 * user + 1, 3 * (user + n) + 2, 3.5, START + timedelta(days=2 * n, minutes=user))
+    for user in range(8)
+    for n in range(5)
+]
+HEADER = ("userId", "movieId", "rating", "timestamp")
+
+
+def seconds(time):
+    return int(time.timestamp())
+
+
+def text(separator=",", header=HEADER, time=seconds, id=str, rating=str):
+    rows = [(id(user), id(item), rating(score), time(when)) for user, item, score, when in ROWS]
+    return "".join(separator.join(map(str, row)) + "\n" for row in [*([header] if header else []), *rows])
+
+
+def zipped(**members):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, member in members.items():
+            archive.writestr(name, member)
+    return content.getvalue()
+
+
+def parquet(**changes):
+    frame = pd.DataFrame(ROWS, columns=HEADER).astype(changes)
+    return frame.to_parquet()
+
+
+def read(path, **options):
+    """The rows under their own ids, and the manifest."""
+    prepared = prepare([path], LogOptions(**options))
+    frame = pd.read_parquet(prepared.path)
+    for role in {"user", "session", "item"} & set(frame):
+        frame[role] = pd.read_parquet(prepared.id_map(role))["id"].to_numpy()[frame[role]]
+    return list(frame.itertuples(index=False, name=None)), Manifest.read(prepared.manifest)
+
+
+def save(folder, content, name="log.csv"):
+    (path := Path(folder, name)).write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def dated(pattern):
+    return text(";", time=lambda time: time.strftime(pattern))
+
+
+CLEAN = [(str(user), str(item), time.replace(tzinfo=None), rating) for user, item, rating, time in ROWS]
+AS_JSON = [
+    {"user_id": user, "item_id": str(item), "rating": rating, "ts": seconds(time)} for user, item, rating, time in ROWS
+]
+SAVED = {
+    "clean.csv": text(),
+    "u.data": text("\t", None),
+    "ratings.dat": text("::", None),
+    "spaces.txt": text(" "),
+    "bars.txt": text("|", ("USER ID", "Item_Id", "RATING", "Time")),
+    "decimal commas.csv": text(";", rating=lambda score: "3,5", id=lambda number: f"{number},0"),
+    "float ids [1].csv": text(id=float),
+    "quoted and padded.csv": text(", ", id=lambda number: f'"{number}"'),
+    "bom.csv": text().replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac.csv": text().replace("\n", "\r"),
+    "utf16.txt": text("\t").encode("utf-16"),
+    "1252.csv": ("Käufe – März\n" + text()).encode("cp1252"),  # noqa: RUF001
+    "titles.csv": 'sep=,\n"Ratings by\nuser",,,\nExported,2024\n\n' + text().replace("\n", "\n\n,,,\n  \n", 9),
+    "trailing.csv": text().replace("\n", ",\n"),
+    "twice.csv": text().replace("\n11,", "\nuserId,movieId,rating,timestamp\n11,", 1),
+    "ms.csv": text(time=lambda time: seconds(time) * 1000),
+    "ns.csv": text(time=lambda time: seconds(time) * 10**9),
+    "iso.csv": text(time=lambda time: time.astimezone(timezone(timedelta(hours=2))).isoformat()),
+    "utc.csv": dated("%Y-%m-%d %H:%M:%S UTC"),
+    "iso pm.csv": dated("%Y-%m-%d %I:%M:%S %p"),
+    "german.csv": dated("%d.%m.%Y %H:%M"),
+    "american.csv": dated("%-m/%-d/%y %-I:%M %p"),
+    "worded.csv": dated("%d %b %Y %H:%M"),
+    "compact.csv": dated("%Y%m%d%H%M%S"),
+    "two columns.csv": dated("%d-%m-%Y;%H:%M:%S").replace("timestamp", "Date;Time"),
+    "dashes.csv": dated("%m-%d-%y %H:%M"),
+    "number in header.csv": text(header=(*HEADER, 2024)).replace("0\n", "0,1\n"),
+    "prose.csv": text(header=(*HEADER, "review")).replace("0\n", '0,"Good,\nand, yes, so, it, is"\n'),
+    "log.csv.bz2": bz2.compress(text().encode()),
+    "log.csv.xz": lzma.compress(text().encode()),
+    "log.csv.gz": gzip.compress(text().encode()),
+    "ml.zip": zipped(**{"ml/ratings.dat": text("::", None), "ml/movies.dat": "1::A", "__MACOSX/ml/ratings.dat": "\0"}),
+    "parts.zip": zipped(
+        **{"1.csv": text()[: text().index("\n41,") + 1], "2.tsv": text("\t", None).split("\n", 20)[20]}
+    ),
+    "log.jsonl": "\n\n".join(map(json.dumps, AS_JSON)),
+    "log.json": json.dumps(AS_JSON, indent=1),
+    "log.parquet": parquet(),
+    "floats.zip": zipped(**{"log.parquet": parquet(userId=float, movieId="category")}),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name):
+    rows, manifest = read(save(tmp_path, SAVED[name], name))
+    assert rows == CLEAN
+    assert (manifest.rows, manifest.users, manifest.items, manifest.first_time) == (40, 8, 12, CLEAN[0][2])
+    assert manifest.dropped.keys() <= {"blank", "repeated header"}
+
+
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.tuples(*[st.text("aé€,;'\"\n$(07", min_size=1).filter(lambda id: id == id.strip())] * 2), min_size=1),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-16", "cp1252"]),
+)
+def test_any_ids_that_a_csv_writer_saves_come_back(pairs, separator, encoding):
+    pairs = [(f"u{user}", f"i{item}") for user, item in pairs]
+    csv.writer(content := io.StringIO(), delimiter=separator).writerows([("user", "item"), *pairs])
+    with tempfile.TemporaryDirectory() as folder:
+        rows, _ = read(save(folder, content.getvalue().encode(encoding)), quote="double")
+    assert rows == [(*pair, number) for number, pair in enumerate(pairs)]
+
+
+def test_ids_that_look_alike_or_missing_stay_apart(tmp_path):
+    rows, manifest = read(save(tmp_path, "user,item\nnull,1\nNA,1\n007,1\n7,1\n7.0,1\n"))
+    assert ([row[0] for row in rows], manifest.users) == (["null", "NA", "007", "7", "7"], 4)
+
+
+def test_every_dropped_row_is_counted_with_its_reason(tmp_path):
+    bad = ",1,1,5\n,2,1,5\n1,,1,5\n1,2,1,\n1,2,1,n/a\n1,2\n1,2,3,4,5\n1.2E+11,2,3,4\n,,,\n1,2,good,5\n"
+    rows, manifest = read(save(tmp_path, text() + bad), skip_bad_rows=True)
+    assert (rows[:40], len(rows), manifest.not_numbers) == (CLEAN, 41, {"rating": 1})
+    assert manifest.dropped == {
+        "no user": 2,
+        "no item": 1,
+        "no time": 1,
+        "unreadable time": 1,
+        "wrong number of fields": 2,
+        "rounded user": 1,
+        "blank": 1,
+    }
+
+
+REFUSED = {
+    "line 44: 'n/a' is not a time": "Title\n\n" + text() + "1,2,3,n/a\n",
+    "line 42: '1,2' does not have 4 fields": text() + "1,2\n",
+    "line 2: .* has a stray quote": text().replace("\n1,2,", '\n1,"2,'),
+    "line 3 is not a whole JSON object": '{"user": 1, "item": 2}\n\n{"user": 1,\n',
+    "'01/02/2024', is the day or the month first": "user,item,date\n1,2,01/02/2024\n",
+    "'13/01/2024' has its day first and '01/13/2024' its month": "user,item,date\n1,2,13/01/2024\n1,2,01/13/2024\n",
+    "a spreadsheet's days or seconds": "user,item,date\n1,2,45300.5\n",
+    "which column is the item.*'thing'": "user,thing,time\n1,2,3\n",
+    "which column is the time.*'when'": "user,item,when\n1,2,3\n",
+    "could be column 'sku' .* or 'product_id'": "user,sku,product_id\n1,2,3\n",
+    "has no header.* which column is the item": "1,2,1700000000\n",
+    "looks like several rows": 'user\titem\ttime\n1\t2\t"a\n3\t4\tb\n5\t6\t12"\n',
+    "'21-01-24', which number is the year": "user,item,date\n1,2,21-01-24\n",
+    "'2024-02-01 930' is not a time": "user,item,date,time\n1,2,2024-02-01,930\n",
+    "'-99999999999' is not a time": "user,item,time\n1,2,-99999999999\n",
+    "line 2: 'item' holds lists": '{"user": 1, "item": 2}\n{"user": 1, "item": [2, 3]}\n',
+    "is empty": "\n",
+    "no usable rows": "user,item\n",
+    "is not text": b"\x89PNG\0\0",
+    "cut short, get it again": gzip.compress(text().encode())[:40],
+    "is a spreadsheet": zipped(**{"[Content_Types].xml": ""}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_wrong_or_ambiguous_is_named_and_leaves_nothing(tmp_path, cache, message):
+    with pytest.raises(InputError, match=message):
+        read(save(tmp_path, REFUSED[message]))
+    assert list(cache.glob("prepared/*")) == []
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (
+            "who,what,when\n1,2,01/02/2024\n",
+            {"user_column": "WHO", "item_column": "what", "time_column": "when", "time_format": "day-first"},
+        ),
+        ("2,1706745600,1\n", {"user_column": 3, "item_column": 1, "time_column": 2}),
+        ("user,item,date\n1,2,45323\n", {"time_format": "excel"}),
+        ("user,item,date\n1,2,o'24_32\n", {"time_format": "o'%y_%j"}),
+        ("user,item,date\n1,2,24-02-01\n", {"time_format": "year-first"}),
+        ("user,item,date\n1,2,01-02-24\n", {"time_format": "day-first"}),
+        ("user,item,date\n1,2,20240201.0\n", {}),
+        ("user,item,date,time\n1,2,2024-02-01,0000\n", {"time_format": "%Y-%m-%d %H%M"}),
+        ('user,item,note,date\n1,2,"red" shoes,2024-02-01\n', {"quote": "none"}),
+        ('user,item,note,date\n1,2,"a \\",b",2024-02-01\n', {"quote": "backslash"}),
+        ("0,1,2\n2,1706745600,1\n", {"user_column": 3, "item_column": 1, "time_column": 2, "header": True}),
+        ("user,item,year,month,day\n1,2,2024,2,1\n", {}),
+    ],
+)
+def test_options_settle_it(tmp_path, content, options):
+    assert read(save(tmp_path, content), **options)[0] == [("1", "2", datetime(2024, 2, 1))]
+
+
+def test_a_first_line_that_could_be_a_header_or_a_row_is_asked_about(tmp_path):
+    path, columns = save(tmp_path, "who,what\nann,apple\n"), {"user_column": 1, "item_column": 2}
+    with pytest.raises(InputError, match="a header or a row"):
+        read(path, **columns)
+    assert [len(read(path, **columns, header=header)[0]) for header in (True, False)] == [1, 2]
+
+
+def test_each_log_in_a_folder_is_read_once(tmp_path):
+    for name in ("ratings.csv", "ratings_2.csv", "ratings.csv.1"):
+        save(tmp_path, text(), name)
+    save(tmp_path, "movieId,title\n1,A\n", "movies.csv")
+    shutil.copytree(prepare([tmp_path], LogOptions()).path, tmp_path / "prepared")
+    rows, manifest = read(tmp_path)
+    assert (rows, manifest.files) == (CLEAN * 3, 3)
+    save(tmp_path, gzip.compress(text().encode()), "ratings_2.csv.gz")
+    with pytest.raises(InputError, match="packed copy"):
+        read(tmp_path)
+
+
+def test_the_cache_follows_the_content_and_the_options(tmp_path):
+    first, copy = (prepare([save(tmp_path, text(), name)], LogOptions()) for name in ("a.csv", "b.csv"))
+    assert first == copy == prepare([first.path], LogOptions())
+    assert prepare([tmp_path / "a.csv"], LogOptions(rating_column="none")) != first
+    assert prepare([save(tmp_path, text().replace("71,", "81,"), "a.csv")], LogOptions()) != first
+
+
+def test_jobs_that_ask_at_once_share_one_result_and_clear_up_after_a_killed_one(tmp_path, cache):
+    path = save(tmp_path, text())
+    target = prepare([path], LogOptions()).path
+    target.rename(target.with_name(f".{target.name}.partial-killed"))
+    command = [sys.executable, "-m", "rampup", "data", "prepare", path, "--json"]
+    jobs = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
+    assert {json.loads(job.communicate()[0])["path"] for job in jobs} == {str(target)}
+    assert list(target.parent.iterdir()) == [target]
+
+
+def test_a_partitioned_parquet_log_takes_its_time_from_the_folders(tmp_path):
+    table = pa.table({"session_id": ["a", "b"], "item_id": [5.0, float("nan")], "date": ["2024-02-01"] * 2})
+    pq.write_to_dataset(table, tmp_path, partition_cols=["date"])
+    rows, manifest = read(tmp_path)
+    assert (rows, manifest.dropped) == ([("a", "5", datetime(2024, 2, 1))], {"no item": 1})
+
+
+def test_the_papers_test_items_and_negatives_are_used_as_given(tmp_path):
+    save(tmp_path, text("\t", None), "a.train.rating")
+    with pytest.raises(InputError, match=r"a\.test\.negative is missing"):
+        read(tmp_path)
+    save(tmp_path, "(1,20)\t23\t35\n(71,2)\t5\t8\n", "a.test.negative")
+    log, test, _ = read_log(prepare([tmp_path], LogOptions()))
+    split = leave_last_out(log, 5, test)
+    assert (split.test.users.tolist(), split.test.candidates.tolist()) == ([0, 7], [[6, 7, 11], [0, 1, 2]])
+    assert split.valid.candidates[:, 0].tolist() == list(range(4, 12))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "sizes"),
+    [
+        ("ml-100k", {}, (100_000, 943, 1682)),
+        ("ml-latest-small", {}, (100_836, 610, 9724)),
+        ("ml-1m.zip", {}, (1_000_209, 6040, 3706)),
+        ("clickstream", {"item_column": "page 2 (clothing model)"}, (165_474, 24_026, 217)),
+    ],
+)
+def test_the_real_data_sets_have_their_published_sizes(real_data, name, options, sizes):
+    manifest = Manifest.read(prepare([real_data / name], LogOptions(**options)).manifest)
+    assert (manifest.rows, manifest.users or manifest.sessions, manifest.items) == sizes
+
+
+@pytest.mark.parametrize(("other", "prices", "unread"), [("12.5", [None, 12.5], 1), ("12,5", [1.25, 12.5], 0)])
+def test_a_comma_that_may_mark_thousands_is_not_guessed_at(tmp_path, other, prices, unread):
+    content = f"user;item;price\n1,000;7.0;1,250\n1;17850.000;{other}\n"
+    (path := tmp_path / "log.csv.bz2").write_bytes(bz2.compress(content.encode(), 1))
+    prepared = prepare([path], LogOptions(continuous="price", time_column="none"))
+    assert pq.read_table(prepared.interactions).sort_by("position")["continuous_price"].to_pylist() == prices
+    assert sum(Manifest.read(prepared.manifest).not_numbers.values()) == unread
+    ids = [list(map(str, pq.read_table(prepared.id_map(role))["id"].to_pylist())) for role in ("user", "item")]
+    assert ids == [["1", "1,000"], ["7", "17850"]]

@@ -1,0 +1,88 @@
+import gzip
+import math
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rampup import InputError
+from rampup.readers.clicks import ClickOptions, encode_clicks, prepare_clicks
+
+HEADER = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+ROWS = [[str(n % 2), *([str(n - 3), ""] * 7)[:13], *(f"{n % (k + 2):08x}" for k in range(25)), ""] for n in range(30)]
+
+
+def prepared(path, **options):
+    usual = {"label_column": None, "continuous": None, "categorical": None, "min_count": 1, "max_ids": 100}
+    return prepare_clicks(path, ClickOptions(**usual | options))
+
+
+def rows_of(clicks):
+    return [row for split in clicks.layout.rows for row in pq.read_table(clicks.path / f"{split}.parquet").to_pylist()]
+
+
+def text(separator, rows):
+    return "\r\n".join(map(separator.join, rows))
+
+
+def test_criteos_own_form_a_spreadsheets_and_parquet_give_the_same_rows(tmp_path):
+    (tmp_path / "day_0.gz").write_bytes(gzip.compress(text("\t", ROWS).encode()))
+    (tmp_path / "a.csv").write_text("Clicks\n\n" + text(";", [HEADER, *ROWS, [""] * 40]), "utf-16", newline="")
+    columns = zip(HEADER, zip(*ROWS, strict=True), strict=True)
+    table = {name: each if name[0] == "C" else [int(cell) if cell else None for cell in each] for name, each in columns}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet")
+    first, *others = (rows_of(prepared(tmp_path / name)) for name in ("day_0.gz", "a.csv", "a.parquet"))
+    assert (len(first), others) == (30, [first, first])
+    assert (first[0]["number_0"], first[0]["number_1"]) == (pytest.approx(-math.log(4)), 0)
+
+
+def test_ids_come_from_the_training_rows_alone_and_new_rows_keep_their_order(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name, cities in {"data/train": "bbbaac", "data/valid": "zzza", "new": "zcab"}.items():
+        pq.write_table(pa.table({"city": list(cities), "click": [True] * len(cities)}), tmp_path / f"{name}.parquet")
+    clicks = prepared(tmp_path / "data", min_count=2)
+    assert [row["id_0"] for row in rows_of(clicks)] == [1, 1, 1, 2, 2, 0, 0, 0, 0, 2]
+    assert pq.read_table(encode_clicks(tmp_path / "new.parquet", clicks)).to_pydict() == {"id_0": [0, 0, 2, 1]}
+
+
+def test_criteos_downloads_are_read_as_folders(tmp_path):
+    files = {"kaggle/train.txt": ROWS, "kaggle/test.txt": [row[1:] for row in ROWS], "terabyte/day_0": ROWS}
+    for name, rows in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text("\t", rows))
+    kaggle, terabyte = prepared(tmp_path / "kaggle"), prepared(tmp_path / "terabyte")
+    assert (kaggle.layout.unlabelled, rows_of(kaggle)) == (["test.txt"], rows_of(terabyte))
+
+
+def test_the_label_is_never_an_input_and_an_empty_row_is_still_predicted(tmp_path):
+    pq.write_table(pa.table({"Bought": [0, 1] * 15, "site": list("ab" * 15)}), tmp_path / "a.parquet")
+    assert prepared(tmp_path / "a.parquet", label_column="bought").layout.categorical == ["site"]
+    with pytest.raises(InputError, match="give the answer away"):
+        prepared(tmp_path / "a.parquet", label_column="Bought", categorical="site,bought")
+    (tmp_path / "pandas.csv").write_text("sep=,\nClicks,,,\n,bought,price,site\n" + "0,1,3,a\n1,0,4,b\n" * 15)
+    clicks = prepared(tmp_path / "pandas.csv", label_column="bought", categorical="site")
+    (tmp_path / "new.csv").write_text("price,site\n1,b\n,\n2,a\n")
+    assert pq.read_table(encode_clicks(tmp_path / "new.csv", clicks))["id_0"].to_pylist() in ([1, 0, 2], [2, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (["2", *ROWS[0][1:]], r"a\.tsv: row 31: '2' in label is neither 0 nor 1"),
+        (["1", "many", *ROWS[0][2:]], r"a\.tsv: row 31: 'many' in I1 is not a number"),
+        (["1", "17,668", *ROWS[0][2:]], "'17,668' in I1 has a comma that may be a thousands separator"),
+        (["1", "1,234.5", *ROWS[0][2:]], "'1,234.5' in I1 has a comma that may be a thousands separator"),
+        (ROWS[0][:7], r"a\.tsv: .*Line: 31.*Found: 7"),
+    ],
+)
+def test_a_fault_names_its_file(tmp_path, row, message):
+    (tmp_path / "a.tsv").write_text(text("\t", [*ROWS, row]))
+    with pytest.raises(InputError, match=message):
+        prepared(tmp_path / "a.tsv")
+
+
+def test_folders_name_the_splits_and_the_innermost_name_decides(tmp_path):
+    for name, rows in {"train": 9, "valid": 4, "test": 2}.items():
+        (folder := tmp_path / "data/train_test" / name).mkdir(parents=True)
+        pq.write_table(pa.table({"city": ["a"] * rows, "click": [True] * rows}), folder / "part_0.parquet")
+    assert prepared(tmp_path / "data").layout.rows == {"train": 9, "valid": 4, "test": 2}
