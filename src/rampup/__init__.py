@@ -14,16 +14,19 @@ if TYPE_CHECKING:
     from rampup.loader.ragged import Ragged
     from rampup.readers.images.reading import read_images
     from rampup.recipe import Recipe
+    from rampup.techniques.technique import OptimizerTechnique, Technique
     from rampup.workload import Pooled, Workload
 
 __all__ = [
     "Dali",
     "InputError",
     "Loader",
+    "OptimizerTechnique",
     "Pooled",
     "Ragged",
     "Recipe",
     "RunError",
+    "Technique",
     "Workload",
     "check",
     "export",
@@ -44,6 +47,8 @@ _HOMES = {
     "Ragged": "loader.ragged",
     "Recipe": "recipe",
     "RunError": "errors",
+    "Technique": "techniques.technique",
+    "OptimizerTechnique": "techniques.technique",
     "Workload": "workload",
     "check": "api.commands",
     "export": "api.using",

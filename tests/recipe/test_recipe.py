@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from rampup import InputError, Recipe
 from rampup.recipe.file import read_settings, recipe_text
-from rampup.recipe.scaling import at_batch_size, explain_rate, scaled_betas
+from rampup.recipe.scaling import explain_rate, scaled_betas
 from rampup.recipe.schedule import plan_steps
+from rampup.techniques.registry import at_batch_size
 
 
 def test_the_rate_follows_the_global_batch_and_not_the_devices():

@@ -33,7 +33,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout, a
 
 BatchSize = Annotated[str | None, _recipe_flag("The global batch, over all devices. For train, also auto.")]
 Lr = Annotated[float | None, _recipe_flag("The learning rate.")]
-Optimizer = Annotated[str | None, _recipe_flag("sgd, adam, adamw, lars, lamb, or own for the workload's.")]
+Optimizer = Annotated[str | None, _recipe_flag("An installed one, such as sgd or adamw; or own for the workload's.")]
 Epochs = Annotated[float | None, _recipe_flag("Passes over the training rows; a fraction is allowed.")]
 Precision = Annotated[str | None, _recipe_flag("fp32, tf32, bf16, fp16 or auto.")]
 Set = Annotated[

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from rampup.distributed.collectives import Ranks, Value
 from rampup.errors import InputError
-from rampup.faults.heartbeat import Heartbeat
+from rampup.faults.heartbeat import WAITING, Heartbeat
 from rampup.loader.feed import Feed
 from rampup.loader.order import Span
 from rampup.loader.parquet.source import Parquet
@@ -34,6 +35,7 @@ class RunContext:
     recipe: Recipe
     feeds: dict[str, Feed]  # by split
     heartbeat: Heartbeat
+    ranks: Ranks
     notes: Sequence[str] = ()  # on how the recipe came about
     period: int = 0  # of a workload that has periods
     identity: Identity = dataclasses.field(default_factory=Identity)  # as far as it is known before the model is built
@@ -101,6 +103,15 @@ class RunContext:
             parts += repr((list(self.workload.periods), self.workload.data_label))
         return hashlib.blake2b(parts.encode(), digest_size=8).hexdigest()
 
+    def sum_over_ranks(self, values: Sequence[float]) -> list[float]:
+        self.heartbeat.mark(WAITING)
+        return self.ranks.sum(values)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Gives each rank's `value`, in rank order. Before the first step, another rank may load for long."""
+        self.heartbeat.mark(WAITING, excused=self.heartbeat.step == 0)
+        return self.ranks.gather(value)
+
     def record(self, event: str, **values: object) -> None:
         if self.world.rank == 0:
             self.folder.record(event, **values)
@@ -111,7 +122,13 @@ class RunContext:
 
 
 def open_run(
-    spec: RunSpec, folder: RunFolder, world: World, workload: Workload, recipe: Recipe, heartbeat: Heartbeat
+    spec: RunSpec,
+    folder: RunFolder,
+    world: World,
+    workload: Workload,
+    recipe: Recipe,
+    heartbeat: Heartbeat,
+    ranks: Ranks,
 ) -> RunContext:
     feeds = _open_feeds(workload, world, spec.seed, recipe.workers)
     for name in ("target", "patience"):
@@ -124,7 +141,7 @@ def open_run(
         )
     if spec.hold_back and "valid" in feeds and "test" not in feeds:
         feeds["valid"], feeds["test"] = _halves(feeds["valid"])
-    return RunContext(spec, folder, world, workload, recipe, feeds, heartbeat)
+    return RunContext(spec, folder, world, workload, recipe, feeds, heartbeat, ranks)
 
 
 def _open_feeds(workload: Workload, world: World, seed: int, workers: int) -> dict[str, Feed]:

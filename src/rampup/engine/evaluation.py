@@ -45,15 +45,18 @@ def sums_over(run: RunContext, backend: Backend, split: str, metrics: Metrics) -
     parts: dict[str, list[Any]] = {}
     functions = {}
     run.heartbeat.mark(EVALUATING)
-    with backend.evaluating(), closing(backend.stage(run.feeds[split], run.evaluation_spans(split))) as shares:
+    with (
+        backend.evaluating() as measure,
+        closing(backend.stage(run.feeds[split], run.evaluation_spans(split))) as shares,
+    ):
         for share in shares:
             run.heartbeat.mark(EVALUATING)
-            for name, value in backend.measure(metrics, share).items():
+            for name, value in measure(metrics, share).items():
                 if isinstance(value, Pooled):
                     functions[name] = value.function
                 part = value if isinstance(value, Sum | Scalar) else (share.rows[: share.real], *value.columns)
                 parts.setdefault(name, []).append(part)
-    by_rank = backend.gather(parts)
+    by_rank = run.gather(parts)
     run.heartbeat.mark("computing the metrics")
     everyones = {name: [part for each in by_rank for part in each.get(name, [])] for name in by_rank[0]}
     strict = not isinstance(metrics, LossAsMetric)

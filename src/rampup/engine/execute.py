@@ -5,10 +5,10 @@ import os
 
 from rampup.distributed.collectives import Store, joined
 from rampup.engine.context import open_run
-from rampup.engine.frameworks import framework_of
 from rampup.engine.hardware import choose_precision, pick_device, seed_all
 from rampup.engine.identity import identity_as_loaded
 from rampup.engine.identity.configuration import watching_files
+from rampup.engine.opening import framework_of
 from rampup.engine.resolve import choose_recipe, load_workload
 from rampup.engine.tasks.batch_size import choose_batch
 from rampup.engine.tasks.bench import benchmark
@@ -71,13 +71,13 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
         framework = framework_of(workload)
         with joined(world, framework.collective_device(world), store) as ranks, framework.joined(world, ranks):
             recipe = recipe.replace(precision=choose_precision(recipe.precision, framework.machine(), spec.native))
-            run = open_run(spec, folder, world, workload, recipe, heartbeat)
+            run = open_run(spec, folder, world, workload, recipe, heartbeat, ranks)
             if len(set(ranks.gather(run.fingerprint()))) > 1:
                 raise InputError("The ranks built different data. Seed whatever makes or splits the workload's rows.")
             if spec.kind != "trace":  # A check is never reused.
                 identity = identity_as_loaded(run, loaded, opened) if world.rank == 0 else run.identity
                 run = dataclasses.replace(run, identity=ranks.gather(identity)[0])
             if spec.auto_batch:
-                choice = choose_batch(run, ranks)
+                choice = choose_batch(run)
                 run = dataclasses.replace(run.with_recipe(recipe.replace(**choice.settings)), notes=choice.explanation)
             return _KINDS[spec.kind](run)

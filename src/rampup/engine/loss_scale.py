@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-_GROWTH_INTERVAL = 2000
-_HOPELESS_OVERFLOWS = 32
+_GROWTH_INTERVAL = 2000  # as in torch's GradScaler
+_HOPELESS_OVERFLOWS = 32  # which take the first scale from 2**16 to 2**-16
 
 
 @dataclass
@@ -17,9 +17,10 @@ class LossScale:
 
     def accepts(self, norm: float) -> bool:
         """Whether the gradients are finite. They are already summed, so all ranks reach the same answer."""
-        if math.isfinite(norm):
+        if math.isfinite(norm) and not self.hopeless:
             self.good_steps, self.overflows_in_a_row = self.good_steps + 1, 0
-            self.value *= 2 if self.good_steps % _GROWTH_INTERVAL == 0 else 1
+            if self.good_steps % _GROWTH_INTERVAL == 0:
+                self.value *= 2
             return True
         self.value, self.good_steps, self.overflows_in_a_row = self.value / 2, 0, self.overflows_in_a_row + 1
         return False

@@ -24,6 +24,7 @@ READING = "reading data"
 BACKWARD = "in the backward pass"
 WAITING = "waiting for the other ranks"
 EVALUATING = "evaluating"
+SAVING = "saving"
 
 LONGEST_EXCUSE_SECONDS = 3600  # for loading, compiling or saving. A guess at the slowest that is still healthy.
 

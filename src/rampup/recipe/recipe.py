@@ -1,7 +1,10 @@
 """The settings of one training run."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -10,6 +13,20 @@ from rampup.errors import InputError, unknown
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+FusedPart = Literal["optimizer", "allocator", "lookups", "dropout", "autotuner"]
+
+OPTIMIZER_PREFIX = "optimizer."  # of the name of an optimizer's entry point
+
+
+@cache
+def registered_techniques() -> EntryPoints:
+    return entry_points(group="rampup.techniques")
+
+
+@cache
+def optimizer_names() -> list[str]:
+    names = (name for name in registered_techniques().names if name.startswith(OPTIMIZER_PREFIX))
+    return sorted(name.removeprefix(OPTIMIZER_PREFIX) for name in names)
 
 
 class Recipe(BaseModel):
@@ -17,7 +34,7 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    optimizer: Literal["sgd", "adam", "adamw", "lars", "lamb", "own"] = "adam"
+    optimizer: str = "adam"
     lr: Positive = 1e-3
     batch_size: Count = 64
     epochs: Positive = 1
@@ -36,7 +53,7 @@ class Recipe(BaseModel):
     grow_batch: Count = 1
 
     precision: Literal["fp32", "tf32", "bf16", "fp16", "auto"] = "fp32"
-    fused: bool = False
+    fused: bool | tuple[FusedPart, ...] = False
     sparse: bool = False
     compile: bool = False
     cuda_graphs: bool = False
@@ -68,6 +85,21 @@ class Recipe(BaseModel):
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else "none" if value is None else value
+
+    @field_validator("optimizer")
+    @classmethod
+    def _is_installed(cls, name: str) -> str:
+        if name != "own" and name not in optimizer_names():
+            raise ValueError(f"Choose {', '.join(optimizer_names())} or own, or install the package that has it")
+        return name
+
+    @field_validator("fused", mode="wrap")
+    @classmethod
+    def _all_or_some_parts(cls, value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate([value] if value in get_args(FusedPart) else value) or False
+        except ValidationError:
+            raise ValueError(f"Give true, false, or any of {', '.join(get_args(FusedPart))}") from None
 
     @model_validator(mode="after")
     def _growth_has_a_curve(self) -> Self:
@@ -102,6 +134,9 @@ class Recipe(BaseModel):
     def replicas(self) -> int:
         """The devices that one rank drives."""
         return self.devices if self.strategy == "dp" else 1
+
+    def fuses(self, part: FusedPart) -> bool:
+        return self.fused if isinstance(self.fused, bool) else part in self.fused
 
     def changes_from(self, other: "Recipe") -> dict[str, Any]:
         """The settings in which this recipe differs from `other`."""

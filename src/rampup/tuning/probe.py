@@ -1,149 +1,175 @@
 """The probe: which settings make steps fast on this machine, and how fast each batch size then is."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from rampup.recipe import Recipe
 from rampup.runs.results import Description, Measurement
+from rampup.runs.throughput import knee, seconds_for
+from rampup.techniques.registry import all_techniques
+from rampup.techniques.technique import Settings
 from rampup.tuning.trials import Trials
 from rampup.wording import amount, settings_text
 
+# All are guesses.
 PROBES_SHARE = 0.25  # of what the reference leaves of the budget
-_MIN_STEPS = 32  # A run with fewer is not worth a trial.
-_NEAR_PEAK = 0.65
-_WORTHWHILE = 1.05  # Smaller gains are within the noise of a short measurement.
-# What start-up is taken to cost before it has been measured. Runs under twice as long cannot repay it.
-_STARTUP_SECONDS = {"compile": 30, "cuda_graphs": 5}
+NEAR_PEAK = 0.65  # of the best throughput. Past that knee, a larger batch needs more samples than its speed repays.
+_FEWEST_STEPS = 32  # A run with fewer is not worth a trial.
+_BEYOND_NOISE = 1.05  # Smaller gains are within the noise of a short measurement.
+_MOST_DOUBLINGS = 20
+_SIZES_WHEN_SPREAD = 6  # the largest that fit
 
 
-@dataclass(frozen=True)
+@dataclass
 class Speeds:
-    by_batch: list[Measurement]  # the fastest settings at each batch size that ran, smallest batch first
-    everything: list[Measurement]
-    disturbed: bool
-    cut_short: bool  # by the budget
+    by_batch: list[Measurement] = field(default_factory=list)  # the fastest at each batch size, smallest batch first
+    everything: list[Measurement] = field(default_factory=list)
+    disturbed: bool = False
+    cut_short: bool = False  # by the budget
 
 
-def seconds_for(measurement: Measurement, samples: float) -> float:
-    return measurement.startup_seconds + samples / measurement.samples_per_second
+@dataclass
+class Prober:
+    trials: Trials
+    workload: Description
+    prototype: Recipe
+    samples: float  # that a run is expected to need
+    deadline: float  # on the trials' clock
+    seed: int
+    _found: Speeds = field(default_factory=Speeds)
 
+    def probe(self, devices: int, nodes: int) -> Speeds:
+        """Times batch sizes, then each technique at the knee, then batch sizes with those that won, then devices."""
+        largest = max(self.prototype.batch_size, min(self.workload.rows["train"], self.samples / _FEWEST_STEPS))
+        doubled = (self.prototype.batch_size * 2**power for power in range(_MOST_DOUBLINGS + 1))
+        sizes = [size for size in doubled if size <= largest]
 
-def knee(by_batch: list[Measurement]) -> Measurement:
-    """The smallest batch that comes close to the best throughput."""
-    peak = max(each.samples_per_second for each in by_batch)
-    return next(each for each in by_batch if each.samples_per_second >= _NEAR_PEAK * peak)
+        base, ran = self._first_look(sizes[::2])
+        if not ran:
+            return self._found
+        at_knee = knee(ran, NEAR_PEAK)
+        base |= self._winning_settings(at_knee)
+        finer = [size for size in sizes if size <= 2 * _batch_size(ran[-1])]
+        if _is_slow_to_start(base):
+            finer = [size for size in finer if 0.25 <= size / _batch_size(at_knee) <= 2]
+        ran += self._by_size(base, finer, "batch sizes with those settings")
+        ran += self._on_more_devices(base, sizes, max(map(_batch_size, ran)), devices, nodes)
 
+        for size in sizes:
+            if rivals := [each for each in ran if _batch_size(each) == size]:
+                self._found.by_batch.append(_fastest(rivals, self.samples))
+        best = knee(self._found.by_batch, NEAR_PEAK)
+        self.trials.say(
+            f"  Near its best at {settings_text(best.settings)}: {amount(best.samples_per_second)} samples/s."
+        )
+        return self._found
 
-def probe_speeds(
-    trials: Trials,
-    workload: Description,
-    prototype: Recipe,
-    samples: float,
-    devices: int,
-    nodes: int,
-    most_seconds: float,
-    seed: int,
-) -> Speeds:
-    """Batch sizes first, then each setting alone at the knee, then the batch sizes again with the settings that won."""
-    everything: list[Measurement] = []
-    disturbed: list[bool] = []
-    skipped: list[str] = []
-    deadline = trials.total_seconds + most_seconds
+    def _first_look(self, sizes: list[int]) -> tuple[Settings, list[Measurement]]:
+        """Times batch sizes with the techniques that are never slower, or without them if they fail."""
+        plain: Settings = {"devices": self.prototype.devices}
+        free: Settings = {}
+        for technique in all_techniques():
+            if technique.never_slower:
+                plain |= {key: getattr(self.prototype, key) for key in technique.keys}
+                free |= next(iter(technique.speed_options(self.workload, self.prototype)), {})
+        if ran := self._by_size(plain | free, sizes, "batch sizes"):
+            return plain | free, ran
+        return plain, self._by_size(plain, sizes, "batch sizes")
 
-    def measure(variants: list[dict[str, Any]], label: str, ascending: bool) -> list[Measurement]:
-        if any(each.status == "completed" for each in everything) and trials.total_seconds > deadline:
+    def _winning_settings(self, at_knee: Measurement) -> Settings:
+        """Times each option twice. The better turn counts, since a cold start or other work only ever slows one."""
+        options = speed_options(self.workload, self.prototype, seconds_for(at_knee, self.samples))
+        if not options:
+            return {}
+        again = [option for option in options if not _is_slow_to_start(option)]
+        variants = [at_knee.settings | option for option in [{}, *options, {}, *again]]
+        tried = self._measure(variants, "settings", ascending=False)
+        plain = [each for each in tried if each.settings == at_knee.settings]
+        return winners(_fastest(plain, self.samples), tried, self.samples) if plain else {}
+
+    def _on_more_devices(
+        self, base: Settings, sizes: list[int], held: int, devices: int, nodes: int
+    ) -> list[Measurement]:
+        """`held` is the largest batch that has run on the prototype's devices."""
+        dropped = {key for technique in all_techniques() if technique.one_device_only for key in technique.keys}
+        shared = {key: value for key, value in base.items() if key not in dropped}
+        ran = []
+        for spread in _spreads(self.prototype, devices, nodes):
+            ranks = _ranks(spread)
+            largest = held * ranks // self.prototype.ranks if self.workload.machine.gpus else held  # GPUs bring memory.
+            fitting = [size for size in sizes if 2 * ranks <= size <= largest]
+            ran += self._by_size(shared | spread, fitting[-_SIZES_WHEN_SPREAD:], f"{ranks} devices")
+        return ran
+
+    def _by_size(self, settings: Settings, sizes: list[int], label: str) -> list[Measurement]:
+        variants = [settings | {"batch_size": size} for size in sizes]
+        return self._measure(variants, label, ascending=True) if variants else []
+
+    def _measure(self, variants: list[Settings], label: str, ascending: bool) -> list[Measurement]:
+        """Times the variants in one run. Returns those that completed, and names the others."""
+        trials, found = self.trials, self._found
+        if trials.total_seconds > self.deadline and any(each.status == "completed" for each in found.everything):
             trials.say(f"  The budget leaves no time to probe {label}.")
-            skipped.append(label)
+            found.cut_short = True
             return []
-        recipe = prototype.replace(**{key: variants[0][key] for key in ("devices", "nodes") if key in variants[0]})
-        probed = trials.probe("probe", recipe, variants, f"Probing {label}", ascending=ascending, seed=seed)
-        measurements = probed.measurements
-        disturbed.append(probed.load.disturbed)
-        everything.extend(measurements)
-        for each in measurements:
+        spread = {key: value for key, value in variants[0].items() if key in ("devices", "nodes")}
+        recipe = self.prototype.replace(**spread)
+        probed = trials.probe("probe", recipe, variants, f"Probing {label}", ascending=ascending, seed=self.seed)
+        found.disturbed |= probed.load.disturbed
+        found.everything += probed.measurements
+        for each in probed.measurements:
             if each.status != "completed":
                 trials.say(f"  {settings_text(each.settings)}: {each.status.replace('_', ' ')}. {each.message}")
-        return [each for each in measurements if each.status == "completed"]
-
-    def by_size(settings: dict[str, Any], sizes: list[int], label: str) -> list[Measurement]:
-        return measure([settings | {"batch_size": size} for size in sizes], label, ascending=True) if sizes else []
-
-    largest = max(prototype.batch_size, min(workload.rows["train"], samples / _MIN_STEPS))
-    sizes = [size for power in range(21) if (size := prototype.batch_size * 2**power) <= largest]
-    base: dict[str, Any] = {"devices": prototype.devices, "fused": prototype.fused or "fused" in workload.tunable}
-    ran = by_size(base, sizes[::2], "batch sizes")
-    if not ran:
-        base["fused"] = prototype.fused
-        if not (ran := by_size(base, sizes[::2], "batch sizes")):
-            return Speeds([], everything, any(disturbed), bool(skipped))
-
-    at_knee = knee(ran)
-    options = _options(workload, prototype, seconds_for(at_knee, samples))
-    if options:  # Twice round, and the better turn counts: a cold start or a busy machine only ever slows one down.
-        again = [option for option in options if not option.keys() & _STARTUP_SECONDS.keys()]
-        tried = measure([at_knee.settings | option for option in [{}, *options, {}, *again]], "settings", False)
-        plain = [each for each in tried if each.settings == at_knee.settings]
-        base |= _winners(_fastest(plain, samples), tried, samples) if plain else {}
-    finer = [size for size in sizes if size <= 2 * ran[-1].settings["batch_size"]]
-    if base.get("compile") or base.get("cuda_graphs"):  # Each size would be compiled anew.
-        finer = [size for size in finer if 0.25 <= size / at_knee.settings["batch_size"] <= 2]
-    ran += by_size(base, finer, "batch sizes with those settings")
-
-    held = max(each.settings["batch_size"] for each in ran)
-    for spread in _spreads(prototype, devices, nodes):
-        shared, count = {key: value for key, value in base.items() if key != "threads"} | spread, _ranks(spread)
-        fitting = held * count // prototype.ranks if workload.machine.gpus else held  # Each GPU brings memory.
-        ran += by_size(shared, [size for size in sizes if 2 * count <= size <= fitting][-6:], f"{count} devices")
-    rivals = ([each for each in ran if each.settings["batch_size"] == size] for size in sizes)
-    by_batch = [_fastest(measured, samples) for measured in rivals if measured]
-    best = knee(by_batch)
-    trials.say(f"  Near its best at {settings_text(best.settings)}: {amount(best.samples_per_second)} samples/s.")
-    return Speeds(by_batch, everything, any(disturbed), bool(skipped))
+        return [each for each in probed.measurements if each.status == "completed"]
 
 
-def _options(workload: Description, prototype: Recipe, run_seconds: float) -> list[dict[str, Any]]:
-    machine = workload.machine
-    options: list[dict[str, Any]] = [
-        {"precision": precision}
-        for precision in machine.precisions
-        if precision != prototype.precision and not (precision == "fp16" and "bf16" in machine.precisions)
+def speed_options(workload: Description, prototype: Recipe, run_seconds: float) -> list[Settings]:
+    """Lists what the techniques offer to be timed. A run under twice as long as a start-up cannot repay it."""
+    return [
+        option
+        for technique in all_techniques()
+        if not technique.never_slower and run_seconds > 2 * technique.startup_seconds
+        for option in technique.speed_options(workload, prototype)
     ]
-    if not machine.gpus:
-        options += [{"threads": threads} for threads in sorted({machine.cores // 2, machine.cores // 4} - {0})]
-    if not prototype.sparse:
-        options.append({"sparse": True})
-    if workload.decodes_rows:
-        options += [{"workers": workers} for workers in sorted({min(4, machine.cores // 2), machine.cores // 2} - {0})]
-    for key, startup_seconds in _STARTUP_SECONDS.items():
-        if run_seconds > 2 * startup_seconds and (machine.gpus or key == "compile"):
-            options.append({key: True})
-    return [option for option in options if option.keys() <= {*workload.tunable, "precision", "workers"}]
 
 
-def _winners(plain: Measurement, others: list[Measurement], samples: float) -> dict[str, Any]:
-    """The settings that each shorten a run, start-up included. Of rival values for one key, the fastest wins."""
-    chosen: dict[str, Any] = {}
+def winners(plain: Measurement, others: Sequence[Measurement], samples: float) -> Settings:
+    """Joins the settings that each shorten a run, start-up included. Of rival values for one key, the fastest wins."""
+    chosen: Settings = {}
     for each in sorted(others, key=lambda each: -seconds_for(each, samples)):
-        if seconds_for(plain, samples) > _WORTHWHILE * seconds_for(each, samples):
+        if seconds_for(plain, samples) > _BEYOND_NOISE * seconds_for(each, samples):
             chosen |= {key: value for key, value in each.settings.items() if plain.settings.get(key) != value}
     return chosen
 
 
-def _fastest(rivals: list[Measurement], samples: float) -> Measurement:
-    """More devices must earn their place."""
-    return min(rivals, key=lambda each: seconds_for(each, samples) * _WORTHWHILE ** _ranks(each.settings).bit_length())
+def _is_slow_to_start(settings: Settings) -> bool:
+    slow_keys = [key for technique in all_techniques() if technique.startup_seconds for key in technique.keys]
+    return any(settings.get(key) for key in slow_keys)
 
 
-def _spreads(prototype: Recipe, devices: int, nodes: int) -> list[dict[str, int]]:
-    """More devices on a node, and then more full nodes."""
+def _fastest(rivals: Sequence[Measurement], samples: float) -> Measurement:
+    """Picks the shortest run. Each doubling of the devices must gain more than the noise."""
+    return min(
+        rivals, key=lambda each: seconds_for(each, samples) * _BEYOND_NOISE ** _ranks(each.settings).bit_length()
+    )
+
+
+def _spreads(prototype: Recipe, devices: int, nodes: int) -> list[Settings]:
+    """Lists more devices on a node, and then more full nodes."""
     spreads = [{"devices": count} for count in _counts(prototype.devices, devices)]
     full = max(devices, prototype.devices)
     return spreads + [{"devices": full, "nodes": count} for count in _counts(prototype.nodes, nodes)]
 
 
-def _ranks(settings: dict[str, Any]) -> int:
+def _counts(above: int, most: int) -> list[int]:
+    """Lists the powers of two up to `most`, and `most` itself."""
+    powers = {2**power for power in range(most.bit_length())}
+    return sorted(count for count in powers | {most} if count > above)
+
+
+def _batch_size(measurement: Measurement) -> int:
+    return int(measurement.settings["batch_size"])
+
+
+def _ranks(settings: Settings) -> int:
     return int(settings["devices"] * settings.get("nodes", 1))
-
-
-def _counts(fewest: int, most: int) -> list[int]:
-    return sorted(count for count in {*(2**power for power in range(most.bit_length())), most} if count > fewest)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from rampup.recipe import Recipe
 from rampup.runs.results import Description, Measurement, Result
+from rampup.runs.throughput import seconds_for
 from rampup.tuning import summary
 from rampup.tuning.clock import Run, no_slower_than
-from rampup.tuning.probe import seconds_for
 from rampup.tuning.reference import evaluated_often, mean_and_noise, read_references
 from rampup.tuning.request import Request
 from rampup.tuning.trials import Probed, Trials

@@ -17,7 +17,7 @@ from rampup.tuning.ladder import climb
 from rampup.tuning.opening import open_search
 from rampup.tuning.outcome import Outcome, Trial, Verdict
 from rampup.tuning.patience import REPEATED_RUNS, Patience
-from rampup.tuning.probe import PROBES_SHARE, Speeds, probe_speeds
+from rampup.tuning.probe import PROBES_SHARE, Prober, Speeds
 from rampup.tuning.prototype import Prototype
 from rampup.tuning.reference import mean_and_noise, warnings_about
 from rampup.tuning.request import Request
@@ -127,8 +127,8 @@ class _Scaling:
         request, trials, workload, prototype = self._request, self._trials, self.workload, self._prototype.recipe
         self._say("\nProbe")
         samples, devices = aim["epochs"] * workload.rows["train"], request.devices or max(1, workload.machine.gpus)
-        most_seconds = PROBES_SHARE * (request.budget_seconds - trials.total_seconds)
-        speeds = probe_speeds(trials, workload, prototype, samples, devices, request.nodes, most_seconds, seed)
+        deadline = trials.total_seconds + PROBES_SHARE * (request.budget_seconds - trials.total_seconds)
+        speeds = Prober(trials, workload, prototype, samples, deadline, seed).probe(devices, request.nodes)
         self._found["probes"] = speeds.everything
         if not speeds.by_batch:
             raise RunError("The prototype runs, but every probe failed. The messages above say how.")

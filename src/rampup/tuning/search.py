@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rampup.recipe import Recipe
-from rampup.recipe.scaling import at_batch_size, scaled_betas
+from rampup.recipe.scaling import scaled_betas
 from rampup.runs.results import Measurement, Result
-from rampup.tuning.probe import knee, seconds_for
+from rampup.runs.throughput import seconds_for
+from rampup.techniques.registry import at_batch_size
+from rampup.tuning.probe import knee
 
 WARMUP = 0.3  # Long warm-ups let large batches take higher rates. A short one is tried where that fails.
 _MIN_STEPS = 300  # for the first trial

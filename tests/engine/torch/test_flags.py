@@ -32,7 +32,7 @@ def seen(tmp_path):
     with settings.settings_restored(hardware.CPU):
         torch.set_float32_matmul_precision("medium")
         torch.backends.cudnn.benchmark = True
-        torch.set_num_threads(hardware._DEFAULT_THREADS + 1)
+        torch.set_num_threads(settings._DEFAULT_THREADS + 1)
         yield run
 
 

@@ -44,15 +44,16 @@ def identity_as_loaded(run: RunContext, loaded: Loaded, opened: Opened) -> Ident
 
 def identity_of(run: RunContext, backend: Backend) -> Identity:
     """The whole of it, once the model and its optimizer are built."""
-    shapes = sorted((name, tuple(shape)) for name, shape in backend.shapes.items())
-    built = {
+    built = backend.describe()
+    shapes = sorted((name, tuple(shape)) for name, shape in built.shapes.items())
+    parts = {
         "shapes": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
-        "recipe": backend.recipe,
+        "recipe": built.recipe,
         "seed": run.spec.seed,
         "declared_recipe": run.recipe,
         "data_sample": run.fingerprint(),
     }
-    return run.identity.model_copy(update=built)
+    return run.identity.model_copy(update=parts)
 
 
 def _options(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:

@@ -1,28 +1,27 @@
 """A JAX model and its optimizer, on a mesh with one device of each rank."""
 
-import dataclasses
 import inspect
 import math
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rampup.distributed.collectives import Ranks
 from rampup.engine import hardware
-from rampup.engine.backend import Sum, Value
+from rampup.engine.backend import Built, Measure, Sum, Tally
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metrics
 from rampup.engine.jax import trees
+from rampup.engine.jax.checkpointing import JaxState
 from rampup.engine.jax.devices import one_of_each_rank
 from rampup.engine.jax.filler import Padded
 from rampup.engine.jax.mixed_precision import HALF_TYPES
@@ -38,6 +37,7 @@ from rampup.engine.jax.step import (
 )
 from rampup.engine.loss_scale import LossScale
 from rampup.engine.throwaway_fork import run_aside
+from rampup.engine.timing import matmul_flops_per_second, matmul_size
 from rampup.errors import InputError
 from rampup.faults.exceptions import blaming_the_workload
 from rampup.faults.heartbeat import BACKWARD, READING, WAITING
@@ -60,10 +60,9 @@ class JaxBackend:
         """If `traced`, each step's gradient norm is kept."""
         if run.recipe.replicas > 1:
             raise InputError("strategy=dp is PyTorch's DataParallel. For JAX, use ddp or fsdp.")
-        self._run, self._heartbeat, self._ranks = run, run.heartbeat, Ranks(run.world.size, hardware.CPU)
+        self._run, self._heartbeat = run, run.heartbeat
         self._mesh = Mesh(one_of_each_rank() if run.world.size > 1 else jax.local_devices()[:1], ["rows"])
         self._device, self._by_row = self._mesh.local_devices[0], NamedSharding(self._mesh, PartitionSpec("rows"))
-        self._loss_scale = LossScale() if run.recipe.precision == "fp16" else None
         self._heartbeat.mark("building the model", excused=True)
         with blaming_the_workload("The model cannot be built."):
             params, state = _build(run)
@@ -71,15 +70,16 @@ class JaxBackend:
             optimizer = build_optimizer(run.workload, self.recipe, params)
             self._stepper = stepper = Stepper(run.workload, self.recipe, optimizer, run.spec.seed, run.spec.native)
             carried = Carried(params, state, stepper.optimizer(1.0).init(params), jnp.zeros(3))
-        self.shapes = {name: leaf.shape for name, leaf in trees.named({"params": params}).items()}
+        self._shapes = {name: leaf.shape for name, leaf in trees.named({"params": params}).items()}
         shardings = jax.tree.map(partial(trees.sharding_of, mesh=self._mesh, sharded=run.sharded), carried)
         whole = NamedSharding(self._mesh, PartitionSpec())
         shardings = shardings._replace(tally=whole)
-        self._carried: Carried = jax.tree.map(trees.placed, carried, shardings)
+        loss_scale = LossScale() if run.recipe.precision == "fp16" else None
+        self.state = JaxState(jax.tree.map(trees.placed, carried, shardings), loss_scale)
 
         def finish(*arguments: Any) -> tuple[Carried, Any]:
             carried, norm = stepper.finish(*arguments)
-            return carried, norm if traced or self._loss_scale else None
+            return carried, norm if traced or loss_scale else None
 
         def infer(params: Any, state: Any, batch: Any) -> Any:
             return stepper.accumulate(params, state, None, batch, _controls(0, 0, 1, 1))[0].total  # XLA drops the rest.
@@ -88,13 +88,14 @@ class JaxBackend:
         self._finish = jax.jit(finish, out_shardings=(shardings, whole), donate_argnums=0)
         self._infer = jax.jit(infer)
         self._measures: dict[Any, tuple[Callable[..., Any], dict[str, Any]]] = {}
-        self._warm, self._norm, self.skipped_steps = False, None, 0
+        self._warm = False
+        self._norm: Any = None
         self._steps, self._data_seconds = 0, 0.0
         self._compiled_sizes: set[int] = set()
         self._sample: Padded | None = None  # the shapes of the first training batch
-        self._rehearse()
+        self._sanity_check()
 
-    def _rehearse(self) -> None:
+    def _sanity_check(self) -> None:
         """Finds most mistakes before any training, by tracing, which computes nothing."""
         workload = self._run.workload
         for split, feed in self._run.feeds.items():
@@ -104,38 +105,28 @@ class JaxBackend:
                 rows = min(len(feed), self._run.usual_span(feed.training))
                 padded = Padded(host_batch(share, self._rows(rows) * self._mesh.size), rows, self._by_row)
                 if split == "train":
-                    self._rehearse_step(padded)
+                    self._check_step(padded)
                     continue
                 for metrics in filter(None, (quality_metrics(workload), workload.final_metrics)):
-                    jax.eval_shape(self._measuring(metrics)[0], *self._carried[:2], padded)
+                    jax.eval_shape(self._measuring(metrics)[0], *self.state.model(), padded)
 
-    def _rehearse_step(self, padded: Padded) -> None:
+    def _check_step(self, padded: Padded) -> None:
         self._sample = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), padded)
-        jax.eval_shape(self._stepper.accumulate, *self._carried[:2], None, self._sample, _controls(0, 0, 1, 1))
+        jax.eval_shape(self._stepper.accumulate, *self.state.model(), None, self._sample, _controls(0, 0, 1, 1))
         largest = min(self.recipe.batch_size * self.recipe.grow_batch, len(self._run.feeds["train"]))
         if self.recipe.micro_batch_size and self.recipe.micro_batch_size * self._mesh.size < largest:
-            self._stepper.require_splittable(*self._carried[:2], self._sample.batch)
+            self._stepper.require_splittable(*self.state.model(), self._sample.batch)
 
-    @property
-    def overflowing(self) -> bool:
-        return self._loss_scale is not None and self._loss_scale.hopeless
+    def describe(self) -> Built:
+        count = sum(int(leaf.size) for leaf in jax.tree.leaves(self.state.carried.params))
+        return Built(self.recipe, self._shapes, count, dense_parameters=count, tunable=[], notes=self._notes())
 
-    @property
-    def parameter_count(self) -> int:
-        return sum(int(leaf.size) for leaf in jax.tree.leaves(self._carried.params))
-
-    dense_parameter_count = parameter_count
-
-    def tunable(self) -> list[str]:
-        return []
-
-    def choices(self) -> list[str]:
+    def _notes(self) -> list[str]:
         recipe = self.recipe
         picks = [f"{self._mesh.size} x {self._device.platform} with JAX", recipe.precision, "a compiled step"]
-        picks += [
-            "the workload's optimizer" if recipe.optimizer == "own" else f"Optax's {recipe.optimizer}",
-            *["sharded weights"] * self._run.sharded,
-        ]
+        picks.append("the workload's optimizer" if recipe.optimizer == "own" else f"Optax's {recipe.optimizer}")
+        if self._run.sharded:
+            picks.append("sharded weights")
         notes = [f"Running on {', '.join(picks)}."]
         if idle := [key for key in _TORCH_ONLY if getattr(recipe, key)]:
             notes.append(f"Only PyTorch has a use for {' and '.join(idle)}, so nothing comes of that here.")
@@ -143,7 +134,7 @@ class JaxBackend:
             notes.append(
                 f"The workload's optimizer ignores {' and '.join(ignored)}, so the run is without that change."
             )
-        if follows_steps(self._carried.optimizer):
+        if follows_steps(self.state.carried.optimizer):
             notes.append(
                 "Warning: the workload's optimizer has a schedule in steps, which fits only the prototype's batch size "
                 "and length. Build it at a constant rate, and give the workload schedule= or the recipe a decay."
@@ -177,7 +168,7 @@ class JaxBackend:
 
     def step(self, step: Step, shares: Iterator[Share], spans: Sequence[Span]) -> None:
         """It only queues the work, unless the precision is fp16."""
-        scale, earlier = (self._loss_scale.value if self._loss_scale else 1) / step.rows, None
+        scale, earlier = (self.state.loss_scale.value if self.state.loss_scale else 1) / step.rows, None
         for number in range(len(spans)):
             self._heartbeat.mark(READING)
             started = time.perf_counter()
@@ -189,42 +180,48 @@ class JaxBackend:
             self._compiled_sizes.add(batch.rows)
             if self._sample is None:
                 with blaming_the_workload("The workload fails on the first rows of train."):
-                    self._rehearse_step(batch)
+                    self._check_step(batch)
             if number + 1 < len(spans):
-                earlier, state = self._accumulate(*self._carried[:2], earlier, batch, controls)
-                self._carried = self._carried._replace(state=state)
-        self._carried, self._norm = self._finish(self._carried, earlier, batch, controls)
+                earlier, state = self._accumulate(*self.state.model(), earlier, batch, controls)
+                self.state.carried = self.state.carried._replace(state=state)
+        self.state.carried, self._norm = self._finish(self.state.carried, earlier, batch, controls)
         self._warm, self._steps = True, self._steps + 1
-        if self._loss_scale:
-            self._loss_scale.accepts(self.gradient_norm())
+        if self.state.loss_scale:
+            self.state.loss_scale.accepts(float(self._norm))
 
     def infer(self, share: Share) -> None:
-        self._infer(*self._carried[:2], share.data).block_until_ready()
+        self._infer(*self.state.model(), share.data).block_until_ready()
 
-    def gradient_norm(self) -> float:
-        assert self._norm is not None
-        return float(self._norm)
-
-    def drain_loss(self) -> Sum:
+    def tally(self) -> Tally:
         self._heartbeat.mark(WAITING)
-        total, weight, skipped = np.asarray(tally := self._carried.tally).tolist()
-        self._carried = self._carried._replace(tally=trees.placed(np.zeros(3, tally.dtype), tally.sharding))
-        self.skipped_steps += int(skipped)
-        return self._reported(total, weight)
+        state, sums = self.state, self.state.carried.tally
+        total, weight, skipped = np.asarray(sums).tolist()
+        state.carried = state.carried._replace(tally=trees.placed(np.zeros(3, sums.dtype), sums.sharding))
+        state.skipped_steps += int(skipped)
+        return Tally(
+            loss=self._reported(total, weight),
+            own_seconds=self._take_data_seconds(),
+            gradient_norm=None if self._norm is None else float(self._norm),
+            skipped_steps=state.skipped_steps,
+            overflowing=state.loss_scale is not None and state.loss_scale.hopeless,
+        )
 
     def _reported(self, total: Any, weight: Any) -> Sum:
         return Sum(0, 0) if self._run.world.rank else Sum(float(total), float(weight))
 
-    def own_seconds(self) -> float:
+    def _take_data_seconds(self) -> float:
+        """Gives the mean wait for a step's data since the last call."""
         seconds, self._steps, self._data_seconds = self._data_seconds / max(1, self._steps), 0, 0
         return seconds
 
-    def evaluating(self) -> AbstractContextManager[None]:
-        return matmul_precision("fp32", self._run.spec.native)
+    @contextmanager
+    def evaluating(self) -> Iterator[Measure]:
+        with matmul_precision("fp32", self._run.spec.native):
+            yield self._measure
 
-    def measure(self, metrics: Callable[..., Any], share: Share) -> dict[str, Sum | Pooled]:
+    def _measure(self, metrics: Callable[..., Any], share: Share) -> dict[str, Sum | Pooled]:
         compiled, functions = self._measuring(metrics)
-        values = jax.block_until_ready(compiled(*self._carried[:2], share.data))
+        values = jax.block_until_ready(compiled(*self.state.model(), share.data))
         return {
             name: Pooled(function, *(np.asarray(each.addressable_data(0))[: share.real] for each in values[name]))
             if function
@@ -254,78 +251,30 @@ class JaxBackend:
             self._measures[metrics] = jax.jit(measure), functions
         return self._measures[metrics]
 
-    def model_output(self) -> Callable[..., Any]:
-        raise InputError("A JAX model is only its parameters. Give the workload `predict(params, state, batch)`.")
-
-    def sum_over_ranks(self, values: Sequence[float]) -> list[float]:
-        self._heartbeat.mark(WAITING)
-        return self._ranks.sum(values)
-
-    def gather(self, value: Value) -> list[Value]:
-        self._heartbeat.mark(WAITING, excused=not self._warm)
-        return self._ranks.gather(value)
-
-    def model(self) -> dict[str, Any]:
-        return {"params": self._carried.params, "state": self._carried.state}
-
-    def weights(self) -> dict[str, Any]:
-        return self.own_part(trees.named(self.model()))
-
-    def own_part(self, weights: dict[str, Any]) -> dict[str, Any]:
-        return trees.named(trees.restored(self.model(), weights))
-
-    def load_weights(self, weights: dict[str, Any]) -> None:
-        self._carried = self._carried._replace(**trees.restored(self.model(), weights))
-
-    def state(self) -> dict[str, Any]:
-        return {
-            "weights": trees.named(self.model()),
-            "optimizer": trees.named(self._carried.optimizer),
-            "loss_scale": dataclasses.asdict(self._loss_scale) if self._loss_scale else None,
-            "skipped_steps": self.skipped_steps,
-        }
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.load_weights(state["weights"])
-        self._carried = self._carried._replace(optimizer=trees.restored(self._carried.optimizer, state["optimizer"]))
-        if self._loss_scale and state["loss_scale"]:
-            self._loss_scale = LossScale(**state["loss_scale"])
-        self.skipped_steps = state["skipped_steps"]
-
-    def on_host(self, tree: Any) -> Any:
-        if isinstance(tree, dict):  # `jax.tree.map` would sort it.
-            return {name: self.on_host(value) for name, value in tree.items()}
-        return trees.to_tensor(tree) if isinstance(tree, jax.Array) else tree
-
-    def peak_memory_bytes(self) -> int:
-        return int(
-            (self._device.memory_stats() or {}).get("peak_bytes_in_use") or hardware.peak_memory_bytes(hardware.CPU)
-        )
-
     def profile(self, steps: Iterator[Step], count: int) -> Profile:
         """XLA fuses the passes and the update, so only the wait for data can be told from the rest."""
-        self.own_seconds()
+        self._take_data_seconds()
         started = time.perf_counter()
         for _ in islice(steps, count):
-            jax.block_until_ready(self._carried)
-        whole, data = (time.perf_counter() - started) / count, self.own_seconds()
+            jax.block_until_ready(self.state.carried)
+        whole, data = (time.perf_counter() - started) / count, self._take_data_seconds()
         assert self._sample is not None
-        costs = self._accumulate.lower(*self._carried[:2], None, self._sample, _controls(0, 0, 1, 1)).cost_analysis()
+        costs = self._accumulate.lower(*self.state.model(), None, self._sample, _controls(0, 0, 1, 1)).cost_analysis()
         return Profile(
             seconds_by_part={"data": data, "compiled step": whole - data},
             flops_per_sample=(costs or {}).get("flops", 0) / self._sample.rows,
-            matmul_flops_per_second=self.sum_over_ranks([self._matmul_rate()])[0],
+            matmul_flops_per_second=self._run.sum_over_ranks([self._matmul_rate()])[0],
         )
 
     def _matmul_rate(self) -> float:
-        size, precision = 1536 if self._device.platform == "cpu" else 8192, self._run.recipe.precision
-        matrix, seconds = jnp.ones((size, size), HALF_TYPES.get(precision, jnp.float32), device=self._device), []
-        for _ in range(5):
-            started = time.perf_counter()
-            with matmul_precision(precision, self._run.spec.native):
-                jnp.matmul(matrix, matrix).block_until_ready()
-            seconds.append(time.perf_counter() - started)
-        return 2 * size**3 / min(seconds)
+        size, precision = matmul_size(on_cpu=self._device.platform == "cpu"), self.recipe.precision
+        matrix = jnp.ones((size, size), HALF_TYPES.get(precision, jnp.float32), device=self._device)
+        with matmul_precision(precision, self._run.spec.native):
+            return matmul_flops_per_second(lambda: jnp.matmul(matrix, matrix).block_until_ready(), size)
+
+
+def refuse_default_predict() -> NoReturn:
+    raise InputError("A JAX model is only its parameters. Give the workload `predict(params, state, batch)`.")
 
 
 def _build(run: RunContext) -> tuple[Any, Any]:

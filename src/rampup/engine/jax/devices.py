@@ -45,6 +45,11 @@ def one_of_each_rank() -> list[jax.Device]:
     return [jax.local_devices(process)[0] for process in range(jax.process_count())]
 
 
+def peak_memory_bytes() -> int:
+    on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return int(on_device or hardware.peak_memory_bytes(hardware.CPU))
+
+
 def describe_machine() -> Machine:
     machine, device = hardware.describe_machine(), jax.local_devices()[0]
     versions = machine.versions | {name: version(name) for name in ("jax", "optax")}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.export_check import difference, explained, ports, sample_spans
-from rampup.engine.jax.backend import JaxBackend
+from rampup.engine.jax.backend import JaxBackend, refuse_default_predict
 from rampup.errors import InputError
 from rampup.extras import require
 from rampup.loader.batch import Batch
@@ -26,7 +26,7 @@ Columns = dict[str, Any]
 def write_model(run: RunContext, backend: Backend, formats: Sequence[str], folder: Path) -> Exported:
     assert isinstance(backend, JaxBackend)
     require("flatbuffers")
-    predict, model = run.workload.predict or backend.model_output(), jax.device_get(backend.model())
+    predict, model = run.workload.predict or refuse_default_predict(), jax.device_get(backend.state.tree())
 
     @jax.jit
     def answer(**columns: Any) -> Columns:

@@ -9,6 +9,7 @@ import optax
 from rampup.engine.context import RunContext
 from rampup.errors import InputError
 from rampup.recipe import Recipe
+from rampup.techniques.registry import optimizer_of
 from rampup.workload import Workload
 
 AtRate = Callable[[Any], optax.GradientTransformation]
@@ -47,8 +48,10 @@ def build_optimizer(workload: Workload, recipe: Recipe, params: Any) -> AtRate:
 
     A workload's own optimizer is built at the prototype's rate, and its updates are scaled.
     """
-    if recipe.optimizer != "own":
-        return lambda factor: _named(recipe, recipe.peak_lr * factor)
+    if technique := optimizer_of(recipe):
+        if (build := technique.for_jax) is None:
+            raise InputError(f"The optimizer {recipe.optimizer} exists for PyTorch only. Choose another.")
+        return lambda factor: build(recipe, recipe.peak_lr * factor)
     own = _own(workload, recipe, params)
     return lambda factor: optax.chain(own, optax.scale(recipe.peak_lr / workload.recipe.lr * factor))
 
@@ -76,20 +79,3 @@ def follows_steps(state: Any) -> bool:
         return isinstance(node, optax.ScaleByScheduleState)
 
     return any(map(is_schedule, jax.tree.leaves(state, is_leaf=is_schedule)))
-
-
-def _named(recipe: Recipe, lr: Any) -> optax.GradientTransformation:
-    decay, adam = recipe.weight_decay, {"b1": recipe.betas[0], "b2": recipe.betas[1], "eps": recipe.eps}
-    coupled = optax.add_decayed_weights(decay) if decay else optax.identity()
-    match recipe.optimizer:
-        case "sgd":
-            return optax.chain(coupled, optax.sgd(lr, recipe.momentum or None))
-        case "adam":
-            return optax.chain(coupled, optax.adam(lr, **adam))
-        case "adamw":
-            return optax.adamw(lr, **adam, weight_decay=decay)
-        case "lars":
-            return optax.lars(lr, decay, trust_coefficient=recipe.trust, momentum=recipe.momentum)
-        case "lamb":
-            return optax.lamb(lr, **adam, weight_decay=decay)
-    raise AssertionError(f"Optax has no optimizer {recipe.optimizer}.")

@@ -9,8 +9,9 @@ from rampup.engine.hardware import device_memory_bytes, pick_device
 from rampup.engine.tasks.probe import measurements
 from rampup.errors import InputError, OutOfMemoryError
 from rampup.faults.heartbeat import Heartbeat
-from rampup.recipe.scaling import at_batch_size
 from rampup.runs.results import BatchChoice, Measurement
+from rampup.runs.throughput import knee
+from rampup.techniques.registry import at_batch_size
 from rampup.world import World
 
 _SMALLEST = 8
@@ -19,7 +20,7 @@ _MEMORY_SHARE = 0.8  # The rest is for longer rows than were probed, and for the
 _LEAST_STEPS = 300  # in a run, or in each period a tenth of that
 
 
-def choose_batch(run: RunContext, ranks: Ranks) -> BatchChoice:
+def choose_batch(run: RunContext) -> BatchChoice:
     """Rank 0 probes alone, since a rank that ran out of memory would leave the others inside a collective.
 
     The choice is stored, so that a resume keeps it.
@@ -30,7 +31,7 @@ def choose_batch(run: RunContext, ranks: Ranks) -> BatchChoice:
     choice, path = None, run.folder.batch_choice
     if run.world.rank == 0:
         (choice := BatchChoice.read_if_sound(path) or _probe(run)).write(path)
-    chosen = ranks.gather(choice)[0]
+    chosen = run.ranks.gather(choice)[0]
     assert chosen is not None
     return chosen
 
@@ -46,7 +47,12 @@ def _probe(run: RunContext) -> BatchChoice:
     world = World(local_rank=run.world.local_rank, local_size=run.world.local_size or run.world.size)
     feeds = {split: dataclasses.replace(feed, world=world) for split, feed in run.feeds.items()}
     alone = dataclasses.replace(
-        run, world=world, feeds=feeds, heartbeat=Heartbeat(), recipe=recipe.replace(strategy="ddp")
+        run,
+        world=world,
+        feeds=feeds,
+        heartbeat=Heartbeat(),
+        ranks=Ranks(1, run.ranks.device),
+        recipe=recipe.replace(strategy="ddp"),
     )
     measured = list(measurements(alone, [{"batch_size": share} for share in shares], ascending=True))
     room = _MEMORY_SHARE * device_memory_bytes(device := pick_device(run.world))
@@ -61,8 +67,7 @@ def _decide(run: RunContext, measured: list[Measurement], room_bytes: float, ste
         raise OutOfMemoryError(
             f"Even {_SMALLEST} rows leave no memory to spare. Set micro_batch_size or strategy=fsdp."
         )
-    peak = max(each.samples_per_second for each in fitting)
-    chosen = next(each for each in fitting if each.samples_per_second >= _NEAR_PEAK * peak)
+    chosen = knee(fitting, _NEAR_PEAK)
     recipe, devices = run.recipe, run.recipe.replicas * run.world.size
     batch_size = chosen.settings["batch_size"] * devices
     if chosen is not fitting[-1]:

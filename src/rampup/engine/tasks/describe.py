@@ -4,24 +4,25 @@ import dataclasses
 
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import evaluate, quality_metrics
-from rampup.engine.frameworks import framework_of, open_backend, rehearse
 from rampup.engine.identity import identity_of
+from rampup.engine.opening import framework_of, open_backend
 from rampup.runs.results import Description
 
 
 def describe(run: RunContext) -> Description:
-    rehearse(run)
+    framework_of(run.workload).sanity_check(run)
     workload, backend = run.workload, open_backend(run)
+    built = backend.describe()
     untrained = [_untrained_scores(run, seed) for seed in run.spec.untrained_seeds if "test" in run.feeds]
     quality_measure = next(iter(untrained[0])) if untrained else None
     description = Description(
         identity=identity_of(run, backend),
-        recipe=backend.recipe,
+        recipe=built.recipe,
         rows=run.rows,
         steps=run.count_steps(),
         periods=len(workload.periods or ()),
         notes=list(run.notes),
-        parameters=backend.parameter_count,
+        parameters=built.parameters,
         quality_measure=quality_measure,
         direction=workload.direction_of(quality_measure),
         direction_is_stated=workload.stated_direction(quality_measure) is not None,
@@ -30,7 +31,7 @@ def describe(run: RunContext) -> Description:
         fingerprint=run.fingerprint(),
         own_optimizer=workload.optimizer is not None,
         own_schedule=workload.schedule is not None,
-        tunable=backend.tunable(),
+        tunable=built.tunable,
         decodes_rows=run.feeds["train"].decodes_rows,
         untrained=[next(iter(scores.values())) for scores in untrained],
         machine=framework_of(run.workload).machine(),

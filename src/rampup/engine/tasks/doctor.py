@@ -1,14 +1,13 @@
 """The run behind `rampup doctor`: what each rank sees, and a real all-reduce between them."""
 
 import socket
-import statistics
-import time
 
 import torch
 import torch.distributed as dist
 
 from rampup.distributed.collectives import Ranks
-from rampup.engine.hardware import describe_machine, device_memory_bytes, device_name, synchronize
+from rampup.engine.hardware import describe_machine, device_memory_bytes, device_name
+from rampup.engine.timing import all_reduce_seconds
 from rampup.runs.results import AllReduce, Examination, RankSeen
 from rampup.world import World
 
@@ -39,22 +38,12 @@ def _all_reduce(world: World, ranks: Ranks) -> AllReduce:
     )
     dist.all_reduce(large.fill_(world.rank + 1))
     correct = all(ranks.gather(bool((large == world.size * (world.size + 1) // 2).all())))
-    seconds = _median_seconds(large.zero_(), 5, ranks)
+    seconds = all_reduce_seconds(large.zero_(), ranks)
     return AllReduce(
         backend=dist.get_backend(),
         correct=correct,
-        latency_seconds=_median_seconds(small, 50, ranks),
+        latency_seconds=all_reduce_seconds(small, ranks, repeats=50),
         bytes=large.nbytes,
         # Each rank sends and receives this much, so the figure can be held against the link's speed.
         bus_bytes_per_second=2 * (world.size - 1) / world.size * large.nbytes / seconds,
     )
-
-
-def _median_seconds(tensor: torch.Tensor, repeats: int, ranks: Ranks) -> float:
-    seconds = []
-    for _ in range(1 + repeats):
-        started = time.perf_counter()
-        dist.all_reduce(tensor)
-        synchronize(ranks.device)
-        seconds.append(time.perf_counter() - started)
-    return max(ranks.gather(statistics.median(seconds[1:])))

@@ -11,6 +11,7 @@ import numpy as np
 from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import joined
+from rampup.engine.opening import framework_of
 from rampup.engine.tasks.trained_model import open_trained
 from rampup.errors import InputError
 from rampup.faults.exceptions import blaming_the_workload
@@ -28,7 +29,7 @@ from rampup.workload import Pooled
 def predict(run: RunContext) -> Predictions:
     run, backend = open_trained(run)
     feed, origin = _feed(run)
-    batches = _batches(run, backend, feed, run.workload.predict or backend.model_output())
+    batches = _batches(run, backend, feed, run.workload.predict or framework_of(run.workload).default_predict(backend))
     with closing(batches):
         if run.world.rank:
             return Predictions(rows=sum(len(batch["row"]) for batch in batches), columns=[], origin=origin)
@@ -79,13 +80,13 @@ def _batches(
 
     size = run.spec.settings.get("batch_size") or run.usual_span(training=False)
     done = 0
-    with backend.evaluating(), closing(backend.stage(feed, Span(0, 0, len(feed)).cut(size))) as shares:
+    with backend.evaluating() as measure, closing(backend.stage(feed, Span(0, 0, len(feed)).cut(size))) as shares:
         for share in shares:
             run.heartbeat.mark(EVALUATING, excused=not done)
             with blaming_the_workload("The workload cannot predict these rows."):
-                measured: Mapping[str, Any] = backend.measure(pooled, share)
+                measured: Mapping[str, Any] = measure(pooled, share)
             own = {"row": share.rows[: share.real]} | {name: each.columns[0] for name, each in measured.items()}
-            yield dict(_in_order([part for part in backend.gather(own) if len(part["row"])]))
+            yield dict(_in_order([part for part in run.gather(own) if len(part["row"])]))
             done = min(done + size, len(feed))
             run.record("predict", progress=done / len(feed))
 

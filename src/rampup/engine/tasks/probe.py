@@ -5,27 +5,22 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
 from typing import Any
 
-from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
-from rampup.engine.frameworks import open_backend
 from rampup.engine.hardware import free_memory_bytes, pick_device, reset_peak_memory
+from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
+from rampup.engine.timing import IDLING, WARM_STEPS, time_steps
 from rampup.engine.training.loop import take_steps
 from rampup.errors import InputError
 from rampup.faults.exceptions import is_out_of_memory, locate
-from rampup.recipe.schedule import Step
 from rampup.runs.results import Measurement, Probe
 
-_WARM_STEPS = 3
+# All are guesses, which keep a measurement near half a second unless its steps are slow.
 _BLOCK_SECONDS = 0.05
 _BLOCKS = 7
 _ENOUGH_SECONDS = 2.0
 _SLOW_STEP_SECONDS = 2.0
-
-# An endless run that stays at the foot of its warm-up, so that no batch size can diverge while it is timed.
-IDLING = {"epochs": 1e9, "warmup": 0.5, "max_steps": None}
 
 
 def probe(run: RunContext) -> Probe:
@@ -67,29 +62,21 @@ def _measure(run: RunContext, settings: dict[str, Any]) -> Measurement:
     started = time.perf_counter()
     backend = open_backend(run)
     with closing(take_steps(run, backend)) as steps:
-        time_steps(backend, steps, _WARM_STEPS - 1)
+        time_steps(run, backend, steps, WARM_STEPS - 1)
         startup_seconds = time.perf_counter() - started
-        count = max(1, round(_BLOCK_SECONDS / time_steps(backend, steps, 1)[1]))
+        count = max(1, round(_BLOCK_SECONDS / time_steps(run, backend, steps, 1)[1]))
         blocks: list[tuple[int, float]] = []
         while len(blocks) < _BLOCKS and sum(seconds for _, seconds in blocks) < _ENOUGH_SECONDS:
-            blocks.append(time_steps(backend, steps, count))
-        peak_memory_bytes = max(backend.gather(backend.peak_memory_bytes()))
-        profile = backend.profile(steps, count * len(blocks)) if run.spec.profile else None
+            blocks.append(time_steps(run, backend, steps, count))
+        peak = peak_memory_bytes(run, backend)
+        profile = framework_of(run.workload).profile(backend, steps, count * len(blocks)) if run.spec.profile else None
     return Measurement(
         settings=settings,
         samples_per_second=statistics.median(rows / seconds for rows, seconds in blocks),
         startup_seconds=startup_seconds,
-        peak_memory_bytes=peak_memory_bytes,
+        peak_memory_bytes=peak,
         profile=profile,
     )
-
-
-def time_steps(backend: Backend, steps: Iterator[Step], count: int) -> tuple[int, float]:
-    """The rows of the next `count` steps and the slowest rank's seconds, once the devices are done."""
-    started = time.perf_counter()
-    rows = sum(step.rows for step in islice(steps, count))
-    backend.drain_loss()
-    return rows, max(backend.gather(time.perf_counter() - started))
 
 
 def _large_enough(run: RunContext, measurements: list[Measurement]) -> bool:

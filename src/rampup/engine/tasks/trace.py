@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import evaluate, quality_metrics
-from rampup.engine.frameworks import open_backend, rehearse
+from rampup.engine.opening import framework_of, open_backend
 from rampup.engine.storage import save_weights
 from rampup.engine.training.loop import take_steps
 from rampup.loader.randomness import hashes
@@ -18,21 +18,22 @@ from rampup.runs.results import Trace
 
 
 def trace(run: RunContext) -> Trace:
-    rehearse(run)
+    framework_of(run.workload).sanity_check(run)
     backend = open_backend(run, noiseless=True)
-    initial = backend.on_host(backend.weights())
+    initial = backend.state.on_host(backend.state.weights())
     rows, losses, norms = [], [], []
     with closing(take_steps(run, backend)) as steps:
         for step in steps:
-            total, weight = backend.sum_over_ranks(backend.drain_loss())
-            rows.append(sum(backend.gather(_checksum(run, step))))
+            tally = backend.tally()
+            total, weight = run.sum_over_ranks(tally.loss)
+            rows.append(sum(run.gather(_checksum(run, step))))
             losses.append(total / weight if weight else 0.0)
-            norms.append(backend.gradient_norm() if weight else 0.0)
+            norms.append((tally.gradient_norm or 0.0) if weight else 0.0)
             if not math.isfinite(total):
                 break
     metrics = evaluate(run, backend, "valid", quality_metrics(run.workload)) if "valid" in run.feeds else {}
     result = Trace(row_checksums=rows, losses=losses, gradient_norms=norms, metrics=metrics)
-    final = backend.on_host(backend.weights())
+    final = backend.state.on_host(backend.state.weights())
     if run.world.rank == 0:
         save_weights(run.folder.model, _updates(initial, final))
         result.write(run.folder.result)

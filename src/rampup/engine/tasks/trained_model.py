@@ -4,8 +4,8 @@ from pathlib import Path
 
 from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
-from rampup.engine.frameworks import open_backend
 from rampup.engine.identity import identity_of
+from rampup.engine.opening import open_backend
 from rampup.engine.storage import load_weights
 from rampup.errors import InputError
 from rampup.runs.folder import RunFolder
@@ -24,8 +24,8 @@ def open_trained(run: RunContext) -> tuple[RunContext, Backend]:
     backend = open_backend(run)
     if change := difference(result.identity.of_model(), identity_of(run, backend), run.spec.same_code):
         raise InputError(
-            f"The weights in {trained.path} were trained for other work: {change}. Restore what they were trained with. "
-            "For new rows, use `rampup predict --data`."
+            f"The weights in {trained.path} were trained for other work: {change}. Restore what they were trained "
+            "with. For new rows, use `rampup predict --data`."
         )
-    backend.load_weights(load_weights(trained.model))
+    backend.state.load_weights(load_weights(trained.model))
     return run, backend

@@ -6,22 +6,20 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from rampup.distributed.collectives import Ranks
 from rampup.engine import hardware
-from rampup.engine.backend import Sum, Value
+from rampup.engine.backend import Built, Measure, Sum, Tally
 from rampup.engine.context import RunContext
-from rampup.engine.loss_scale import LossScale
 from rampup.engine.scalars import Scalar
-from rampup.engine.torch import call_tracing, determinism, flags, fsdp, outside_parameters, settings, sparse
+from rampup.engine.torch import determinism, flags, fsdp, outside_parameters, settings, sparse
 from rampup.engine.torch.batch_norm import BatchNorms
 from rampup.engine.torch.building import build_model
+from rampup.engine.torch.checkpointing import TorchState
 from rampup.engine.torch.data_parallel import Replicas
 from rampup.engine.torch.ddp import Reducer
 from rampup.engine.torch.gradients import clip, gradients_of, multiply, total_norm
@@ -29,9 +27,8 @@ from rampup.engine.torch.metrics import measure
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.objective import Objective
 from rampup.engine.torch.optimizers import Rates, build_optimizer
-from rampup.engine.torch.profiling import profile_steps
 from rampup.engine.torch.staging import stage
-from rampup.engine.torch.state import ModelState, copied, generator_states, load_generators, load_optimizer
+from rampup.engine.torch.state import ModelState
 from rampup.errors import InputError
 from rampup.faults.heartbeat import BACKWARD, READING, WAITING
 from rampup.loader.batch import Share
@@ -39,7 +36,6 @@ from rampup.loader.feed import Feed
 from rampup.loader.order import Span
 from rampup.loader.randomness import key
 from rampup.recipe.schedule import Step
-from rampup.runs.results import Profile
 from rampup.workload import Pooled
 
 
@@ -54,21 +50,23 @@ class TorchBackend:
     """Implements `rampup.engine.backend.Backend`."""
 
     def __init__(self, run: RunContext, noiseless: bool = False) -> None:
-        self._run, self._noiseless, self._heartbeat = run, noiseless, run.heartbeat
+        self.run, self._noiseless, self._heartbeat = run, noiseless, run.heartbeat
         self.device = hardware.pick_device(run.world)
-        self._ranks = Ranks(run.world.size, self.device)
+        self._ranks = run.ranks
 
         self._heartbeat.mark("building the model", excused=True)
         settings.apply_settings(run.recipe, run.world, self.device, run.spec.native)
         self.model = build_model(run, self.device)
         settings.apply_settings(run.recipe, run.world, self.device, run.spec.native)  # `model()` may have set flags.
-        self.shapes = {name: () if is_lazy(each) else tuple(each.shape) for name, each in self.model.named_parameters()}
+        self._shapes = {
+            name: () if is_lazy(each) else tuple(each.shape) for name, each in self.model.named_parameters()
+        }
         self._objective = Objective(run, self.model, self.device)
         self._modes = Modes(self.model)
         self._modes.train()
         self._place_model()
-        self._state = ModelState(self.model, self.device)
-        self._state.require_storable()
+        self._model_state = ModelState(self.model, self.device)
+        self._model_state.require_storable()
         self._norms = BatchNorms(run, self.model, self.device)
         self._parameters = list(self.model.parameters())
 
@@ -90,16 +88,16 @@ class TorchBackend:
         self._steps_taken = 0  # by this back end
         self._used: list[weakref.ref[nn.Parameter]] = []  # by the first step
         self._own = _OwnTime()
-        self._loss_scale = LossScale() if run.recipe.precision == "fp16" else None
-        self._undrained: list[tuple[Tensor, Tensor | int]] = []  # totals and weights, left on the device
-        self.skipped_steps = 0
+        self.state = TorchState(run, self.model, self._model_state, self._modes, self.optimizer, self._rates)
+        self._gradient_norm: float | None = None  # of the last step, if noiseless
+        self._losses: list[tuple[Tensor, Tensor | int]] = []  # totals and weights, left on the device
         self.part_done: Callable[[str], None] = lambda part: None  # A profiler listens here.
 
     def _place_model(self) -> None:
-        if not self._run.sharded:
+        if not self.run.sharded:
             self.model.to(self.device)
             self._ranks.copy_from_first(self.model.parameters())
-        elif self._run.recipe.sparse or sparse.sparse_weights(self.model):
+        elif self.run.recipe.sparse or sparse.sparse_weights(self.model):
             raise InputError("strategy=fsdp cannot shard row-sparse tables. Turn sparse off, or use strategy=ddp.")
         else:
             fsdp.shard(self._objective, self.device)
@@ -113,31 +111,26 @@ class TorchBackend:
         """The first step may tune or connect for long. A loss that is watched in it is compiled in the second."""
         return self._steps_taken >= (2 if self._compiles else 1)
 
-    @property
-    def overflowing(self) -> bool:
-        return self._loss_scale is not None and self._loss_scale.hopeless
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self._parameters if not is_lazy(parameter))
-
-    @property
-    def dense_parameter_count(self) -> int:
-        trained = sum(each.numel() for each in self._parameters if each.requires_grad and not is_lazy(each))
-        return trained - sum(table.numel() for table in self._tables)
-
-    def tunable(self) -> list[str]:
-        dense_tables = any(not table.sparse for table in sparse.large_tables(self.model))
-        return ["fused", "threads", "compile", "cuda_graphs", *["sparse"] * dense_tables]
-
-    def profile(self, steps: Iterator[Step], count: int) -> Profile:
-        return profile_steps(self._run, self, steps, count)
+    def describe(self) -> Built:
+        parameters = [each for each in self._parameters if not is_lazy(each)]
+        trained = sum(each.numel() for each in parameters if each.requires_grad)
+        tunable = ["fused", "threads", "compile", "cuda_graphs"]
+        if any(not table.sparse for table in sparse.large_tables(self.model)):
+            tunable.append("sparse")
+        return Built(
+            recipe=self.recipe,
+            shapes=self._shapes,
+            parameters=sum(each.numel() for each in parameters),
+            dense_parameters=trained - sum(table.numel() for table in self._tables),
+            tunable=tunable,
+            notes=self._notes(),
+        )
 
     @property
     def _fused(self) -> bool:
         return any(group.get("fused") for group in self.optimizer.param_groups)
 
-    def choices(self) -> list[str]:
+    def _notes(self) -> list[str]:
         recipe, size, on_cpu = self.recipe, self._ranks.size, self.device.type == "cpu"
         emulated = recipe.precision not in hardware.native_precisions(self.device)
         link = "gloo" if on_cpu else "NCCL"
@@ -147,9 +140,11 @@ class TorchBackend:
             f"{torch.get_num_threads()} thread(s) each": on_cpu,
             recipe.precision + (" (emulated, so slow)" if emulated else ""): True,
             f"{'fused ' if self._fused else ''}{type(self.optimizer).__name__}": True,
-            "faster look-ups, dropout and allocator": recipe.fused and on_cpu,
+            "faster look-ups": recipe.fuses("lookups") and on_cpu,
+            "faster dropout": recipe.fuses("dropout") and on_cpu,
+            "memory kept between steps": recipe.fuses("allocator") and on_cpu,
             f"{len(self._tables)} row-sparse table(s)": bool(self._tables),
-            "weights sharded by FSDP": self._run.sharded,
+            "weights sharded by FSDP": self.run.sharded,
             "torch.compile": recipe.compile,
             "CUDA graphs": recipe.cuda_graphs,
             "pinned, overlapped copies": not on_cpu,
@@ -168,13 +163,13 @@ class TorchBackend:
         """Back-propagates this rank's total loss over the global row count, then corrects to the true global weight."""
         for parameter in self._parameters:
             parameter.grad = None
-        self._seed(self._run.spec.seed, "step", step.number)
-        if self._reducer and self._state.has_buffers:
+        self._seed(self.run.spec.seed, "step", step.number)
+        if self._reducer and self._model_state.has_buffers:
             self._heartbeat.mark(WAITING, excused=not self._warm)
             self._ranks.copy_buffers_from_first(self.model)
         if self.recipe.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        scale = self._loss_scale.value if self._loss_scale else 1.0
+        scale = self.state.loss_scale.value if self.state.loss_scale else 1.0
         factor = scale * self._ranks.size / step.rows  # DDP divides by the world size.
         each = self.recipe.replicas
         turns = [spans[start : start + each] for start in range(0, len(spans), each)]
@@ -190,9 +185,9 @@ class TorchBackend:
             self._check_first_step()
         self._steps_taken += 1
         if weight and self._update(step, correction=step.rows / weight / scale):
-            self._undrained += parts
+            self._losses += parts
         else:
-            self.skipped_steps += 1
+            self.state.skipped_steps += 1
         self.part_done("optimizer")
 
     def _accumulate(
@@ -235,18 +230,18 @@ class TorchBackend:
         self._objective.compare_ranks(self._ranks.gather)
         if all(parameter.grad is None for parameter in self._parameters):
             raise InputError("The loss has no gradient. Compute it from the model, without .item() or .detach().")
-        if self._run.workload.optimizer is None and not self._run.sharded:  # FSDP computes with copies of the weights.
+        if self.run.workload.optimizer is None and not self.run.sharded:  # FSDP computes with copies of the weights.
             outside_parameters.require_inside(self._used, self._objective)
-        self._state.require_storable()
+        self._model_state.require_storable()
         if self._compiles and self._objective.watches_loss:
-            self._run.record(
+            self.run.record(
                 "note",
                 text="The loss runs without compilation, since it is one scalar that is split. Return one value per "
                 "row to have it compiled.",
             )
 
     def _forward(self, shares: list[Share]) -> tuple[Tensor, Tensor | None]:
-        """The first of several ranks' steps after a meeting is timed, since the device is idle when it begins."""
+        """The first of several ranks' steps after a tally is timed, since the device is idle when it begins."""
         if self._replicas:
             return self._replicas.loss(shares)
         (share,) = shares
@@ -263,119 +258,58 @@ class TorchBackend:
         with torch.no_grad():
             self._objective(lambda: self._objective.loss(share.data, len(share.rows)))
 
-    def own_seconds(self) -> float:
-        own, self._own = self._own, _OwnTime()
-        # Under FSDP the forward pass waits for the other ranks' weights.
-        return own.data_seconds / max(1, own.steps) + (0 if self._run.sharded else own.forward_seconds)
-
     def _update(self, step: Step, correction: float) -> bool:
         if self._noiseless:
             determinism.zero_rounding_gradients(self._parameters)
         if correction != 1:
             multiply(gradients_of(self._parameters), correction)
-        if self._loss_scale or self.recipe.clip_norm:
-            norm = total_norm(gradients := gradients_of(self._parameters), self._run.sharded)
-            if self._loss_scale and not self._loss_scale.accepts(float(norm)):
+        if self.state.loss_scale or self.recipe.clip_norm:
+            norm = total_norm(gradients := gradients_of(self._parameters), self.run.sharded)
+            if self.state.loss_scale and not self.state.loss_scale.accepts(float(norm)):
                 return False
             if self.recipe.clip_norm:
                 clip(gradients, norm, self.recipe.clip_norm)
         self._rates.scale(step.lr_factor)
         with sparse.only_touched_rows(self._shrunk, self.optimizer) if self._shrunk else nullcontext():
             self.optimizer.step()
+        if self._noiseless:
+            self._gradient_norm = float(total_norm(gradients_of(self._parameters), self.run.sharded))
         return True
 
     def _seed(self, *purpose: int | str) -> None:
         """Dropout depends on the step and the rank alone, so a resume needs no state of torch's generators."""
-        seed = key(*purpose, 0 if self._noiseless else self._run.world.rank)
+        seed = key(*purpose, 0 if self._noiseless else self.run.world.rank)
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
-    def drain_loss(self) -> Sum:
+    def tally(self) -> Tally:
         self._heartbeat.mark(WAITING)
         hardware.synchronize(self.device)
-        parts, self._undrained = self._undrained, []
-        if not parts:
-            return Sum(0, 0)
-        totals, weights = zip(*parts, strict=True)
-        return Sum(float(torch.stack(totals).sum(dtype=torch.float64)), float(sum(weights)))
-
-    def gradient_norm(self) -> float:
-        """Of the last step, as the optimizer saw it."""
-        return float(total_norm(gradients_of(self._parameters), self._run.sharded))
+        losses, self._losses = self._losses, []
+        total = float(torch.stack([total for total, _ in losses]).sum(dtype=torch.float64)) if losses else 0
+        own, self._own = self._own, _OwnTime()
+        own_seconds = own.data_seconds / max(1, own.steps)
+        if not self.run.sharded:  # Under FSDP the forward pass waits for the other ranks' weights.
+            own_seconds += own.forward_seconds
+        return Tally(
+            loss=Sum(total, float(sum(weight for _, weight in losses))),
+            own_seconds=own_seconds,
+            gradient_norm=self._gradient_norm,
+            skipped_steps=self.state.skipped_steps,
+            overflowing=self.state.loss_scale is not None and self.state.loss_scale.hopeless,
+        )
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[Measure]:
         """In the user's own precision whatever the recipe, with rank 0's buffers: the score is the saved model's."""
         self._ranks.copy_buffers_from_first(self.model)
         self._seed("evaluation")
         with self._modes.evaluating(), torch.no_grad(), flags.TF32.released():
-            yield
+            yield self._measure
 
-    def measure(self, metrics: Callable[[Any, Any], Any], share: Share) -> Mapping[str, Sum | Pooled | Scalar]:
+    def _measure(self, metrics: Callable[[Any, Any], Any], share: Share) -> Mapping[str, Sum | Pooled | Scalar]:
         with self._noise_control(), self._norms.evaluating(share.real):
             measured = measure(self._objective, metrics, share)
             self._norms.end_forward()
         return measured
-
-    def model_output(self) -> Callable[..., Any]:
-        return call_tracing.model_output(self._run, self.model, self.device)
-
-    def sum_over_ranks(self, values: Sequence[float]) -> list[float]:
-        self._heartbeat.mark(WAITING)
-        return self._ranks.sum(values)
-
-    def gather(self, value: Value) -> list[Value]:
-        self._heartbeat.mark(WAITING, excused=not self._warm)
-        return self._ranks.gather(value)
-
-    def weights(self) -> dict[str, Any]:
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone() if self._run.sharded else tensor.detach().to("cpu", copy=True)
-
-        with self._modes.as_built():
-            weights: dict[str, Any] = copied(self._state.taken(), copy)
-        return weights
-
-    def own_part(self, weights: dict[str, Any]) -> dict[str, Any]:
-        current = self.model.state_dict()
-        return {
-            name: copied(value, partial(fsdp.copied_like, model=current.get(name))) for name, value in weights.items()
-        }
-
-    def load_weights(self, weights: dict[str, Any]) -> None:
-        with self._modes.as_built():
-            self._state.load(weights)
-
-    def state(self) -> dict[str, Any]:
-        return {
-            "weights": self._state.taken(),
-            "optimizer": self.optimizer.state_dict(),
-            "rates": self._rates.state(),
-            "generators": generator_states(),
-            "loss_scale": dataclasses.asdict(self._loss_scale) if self._loss_scale else None,
-            "skipped_steps": self.skipped_steps,
-        }
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self._state.load(state["weights"])
-        load_optimizer(self.optimizer, state["optimizer"])
-        self._rates.resume(state.get("rates"))
-        if "generators" in state:
-            load_generators(state["generators"])
-        if self._loss_scale and state["loss_scale"]:
-            self._loss_scale = LossScale(**state["loss_scale"])
-        self.skipped_steps = state["skipped_steps"]
-
-    def on_host(self, tree: Any) -> Any:
-        def copy(tensor: Tensor) -> Tensor | None:
-            gathered = fsdp.whole(tensor.detach())
-            if self._run.world.rank:
-                return None
-            own = gathered.to("cpu", copy=not fsdp.is_sharded(tensor))
-            return own.resolve_conj().contiguous() if own.layout == torch.strided else own
-
-        return copied(tree, copy)
-
-    def peak_memory_bytes(self) -> int:
-        return hardware.peak_memory_bytes(self.device)

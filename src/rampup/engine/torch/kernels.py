@@ -23,16 +23,19 @@ _FEW_ELEMENTS = 4096
 class CpuKernels(TorchFunctionMode):
     """While active, dense embedding look-ups get a faster gradient, and dropout a faster source of bits."""
 
-    def __init__(self) -> None:
+    def __init__(self, lookups: bool = True, dropout: bool = True) -> None:
         super().__init__()
+        self._lookups, self._dropout = lookups, dropout
         self._groups: dict[tuple[int, int, int], _Groups] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = all_keywords(func, kwargs)
-        if (func is F.embedding or func is F.dropout) and not _will_be_recomputed():
-            func = self._embedding if func is F.embedding else _dropout
+        if func is F.embedding and self._lookups and not _will_be_recomputed():
+            func = self._embedding
+        elif func is F.dropout and self._dropout and not _will_be_recomputed():
+            func = _dropout
         return func(*args, **kwargs)
 
     def _embedding(self, ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any) -> Any:

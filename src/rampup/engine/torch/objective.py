@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,7 +72,10 @@ class Objective(nn.Module):
         self._loss, self._compiled = run.workload.loss, _compiled(run.workload.loss, recipe, device)
         share = recipe.batch_size // (run.world.size * recipe.replicas)
         self.usual_rows = min(share, recipe.micro_batch_size or share)
-        self._kernels = CpuKernels if recipe.fused and device.type == "cpu" else nullcontext
+        self._kernels: Callable[[], AbstractContextManager[Any]] = nullcontext
+        lookups, dropout = recipe.fuses("lookups"), recipe.fuses("dropout")
+        if device.type == "cpu" and (lookups or dropout):
+            self._kernels = partial(CpuKernels, lookups, dropout)
         self._rows_first = run.workload.collate is None
         self._split = _SplitLoss() if splits_loss(run) else None
         self.without_scalars: list[Callable[..., Any]] = []  # metrics that need no watching

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import nn, optim
 
-from rampup.engine.torch.layerwise import Lamb, Lars
 from rampup.errors import InputError
 from rampup.faults.exceptions import blaming_the_workload
 from rampup.recipe import Recipe
+from rampup.recipe.recipe import optimizer_names
+from rampup.techniques.registry import optimizer_of
 from rampup.wording import settings_text
 from rampup.workload import Workload
 
@@ -23,29 +24,31 @@ _SCHEDULER = "A scheduler goes in schedule=rampup.from_scheduler(...)."
 IN_THE_MODULE = "Make them part of the module that model() returns, and have the loss take them from there."
 
 
-class Built(NamedTuple):
+class BuiltOptimizer(NamedTuple):
     optimizer: optim.Optimizer  # Every group's `lr` is its peak rate.
     recipe: Recipe  # as it really runs
     notes: list[str]
     is_users: bool = False
 
 
-def build_optimizer(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str] = ()) -> Built:
+def build_optimizer(
+    workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str] = ()
+) -> BuiltOptimizer:
     """The recipe's optimizer, or the workload's own with the settings that are `asked` for or that `recipe` changes."""
     if workload.optimizer is not None:
         built = _own(workload, recipe, model, asked)
     elif recipe.optimizer == "own":
-        raise InputError("optimizer=own needs a workload with optimizer=. Choose sgd, adam, adamw, lars or lamb.")
+        raise InputError(f"optimizer=own needs a workload with optimizer=. Choose from {', '.join(optimizer_names())}.")
     else:
-        built = Built(_named(recipe, [{"params": list(model.parameters())}]), recipe, [])
-    if recipe.fused and type(built.optimizer) in _KINDS:
+        built = BuiltOptimizer(_named(recipe, [{"params": list(model.parameters())}]), recipe, [])
+    if recipe.fuses("optimizer") and type(built.optimizer) in _KINDS:
         for group in built.optimizer.param_groups:
             if all(each.is_floating_point() for each in group["params"] if each.requires_grad):
                 group.update(fused=True, foreach=None)
     return built
 
 
-def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str]) -> Built:
+def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str]) -> BuiltOptimizer:
     """It is first built as for the prototype and read, so it may use the recipe or have its settings written in."""
     declared = workload.recipe
     given = recipe.replace(**{key: getattr(declared, key) for key in _SETTINGS}, lr_scaling="none")
@@ -69,9 +72,9 @@ def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection
     if not replacing:
         lacking = [key for key in _HYPERPARAMETERS if key in changes and not _has(optimizer, key)]
         notes += [f"The workload's optimizer has no {key}, so only its function can use that." for key in lacking]
-        return Built(optimizer, running, notes, is_users=True)
+        return BuiltOptimizer(optimizer, running, notes, is_users=True)
     successor, note = _successor(optimizer, running, foreign)
-    return Built(successor, running, [*notes, note])
+    return BuiltOptimizer(successor, running, [*notes, note])
 
 
 def _from_workload(workload: Workload, model: nn.Module, recipe: Recipe) -> optim.Optimizer:
@@ -179,17 +182,10 @@ def _successor(old: optim.Optimizer, recipe: Recipe, foreign: Collection[str]) -
 
 
 def _named(recipe: Recipe, groups: list[dict[str, Any]]) -> optim.Optimizer:
-    lr, decay = recipe.peak_lr, recipe.weight_decay
-    match recipe.optimizer:
-        case "sgd":
-            return optim.SGD(groups, lr, recipe.momentum, weight_decay=decay)
-        case "adam":
-            return optim.Adam(groups, lr, recipe.betas, recipe.eps, decay)
-        case "adamw":
-            return optim.AdamW(groups, lr, recipe.betas, recipe.eps, decay)
-        case "lars":
-            return Lars(groups, lr, recipe.momentum, decay, recipe.trust)
-    return Lamb(groups, lr, recipe.betas, recipe.eps, decay)
+    technique = optimizer_of(recipe)
+    assert technique is not None
+    optimizer: optim.Optimizer = technique.for_torch(groups, recipe)
+    return optimizer
 
 
 class Rates:

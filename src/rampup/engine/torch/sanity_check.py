@@ -37,7 +37,7 @@ _MISTAKES = (LookupError, NameError, FileNotFoundError)
 _ARTEFACTS = ("fork", "process group")
 
 
-def rehearse(run: RunContext) -> list[str]:
+def sanity_check(run: RunContext) -> list[str]:
     """Raises `InputError` for what is wrong, and returns notes for the user."""
     run.heartbeat.mark("trying a few rows", excused=True)
     on_gpu = pick_device(run.world).type == "cuda"

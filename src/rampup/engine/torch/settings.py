@@ -25,7 +25,7 @@ def apply_settings(recipe: Recipe, world: World, device: torch.device, native: b
     if threads == _DEFAULT_THREADS or world.size > 1:  # Torch's default knows nothing of other ranks or of Slurm.
         threads = min(threads, world.cores)
     flags.THREADS.override(lambda: torch.set_num_threads(recipe.threads or threads))
-    if recipe.fused and not any(flags.DETERMINISM.read()):
+    if recipe.fuses("autotuner") and not any(flags.DETERMINISM.read()):
         flags.AUTOTUNER.override(lambda: flags.AUTOTUNER.write(True))
     if recipe.precision != "fp32" and "tf32" in native_precisions(device):
         flags.TF32.override(lambda: flags.set_tf32(True))
@@ -33,7 +33,7 @@ def apply_settings(recipe: Recipe, world: World, device: torch.device, native: b
         flags.TF32.override(lambda: flags.set_tf32(False))
     if recipe.strategy == "fsdp" and world.size > 1 and GLIBC:
         GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**20)  # Or the blocks that are gathered and freed would stay as holes.
-    elif recipe.fused and GLIBC:
+    elif recipe.fuses("allocator") and GLIBC:
         # By default glibc hands each large block back to the kernel, and every step pays to fault it in again.
         GLIBC.mallopt(_M_MMAP_MAX, 0)
         GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -5,12 +5,12 @@ from itertools import pairwise
 
 from rampup.runs.results import Evaluation, best_of
 
-# As multiples of the first loss
+# All are guesses. The first three are multiples of the first loss.
 _COLLAPSED, _VANISHED, _DIVERGING = 0.01, 1e-6, 3
 _STALLED_EVALUATIONS = 3
 
 
-def loss_warnings(first: float | None, loss: float, step: int) -> dict[str, str]:
+def about_the_loss(first: float | None, loss: float, step: int) -> dict[str, str]:
     """`loss` is a mean over many steps. One that can be negative has no scale to judge it by."""
     if first is None or first < 0 or not loss >= 0:
         return {}
@@ -33,7 +33,7 @@ def evaluations_since_best(curve: Sequence[Evaluation], direction: int) -> int:
     return sum(best is None or point.step > best.step for point in curve)
 
 
-def curve_warnings(curve: Sequence[Evaluation], direction: int) -> dict[str, str]:
+def about_a_stall(curve: Sequence[Evaluation], direction: int) -> dict[str, str]:
     best, stalled = best_of(curve, direction), evaluations_since_best(curve, direction)
     if best is None or stalled < max(_STALLED_EVALUATIONS, len(curve) / 4):
         return {}
@@ -50,10 +50,9 @@ def final_warnings(
     warnings = {kind: text for kind, text in earlier.items() if kind != "stall"}
     best = best_of(curve, direction)
     if best is None:
-        return [
-            *warnings.values(),
-            *["No evaluation gave a finite quality, so the last weights were kept."] * bool(curve),
-        ]
+        if curve:
+            warnings["no quality"] = "No evaluation gave a finite quality, so the last weights were kept."
+        return list(warnings.values())
     last_loss = curve[-1].train_loss
     if best is curve[0] and _worsens_as_the_loss_falls(curve, direction):
         warnings["collapse"] = (
@@ -67,7 +66,7 @@ def final_warnings(
             f"step {best.step:,}. Unless the task is solved, that is overfitting, or label leakage into the inputs."
         )
     elif "stall" in earlier:
-        warnings |= curve_warnings(curve, direction)
+        warnings |= about_a_stall(curve, direction)
     return list(warnings.values())
 
 

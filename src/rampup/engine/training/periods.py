@@ -1,42 +1,38 @@
-"""One model through a workload's periods: train on each in turn, and score it before going on."""
+"""The hook that takes one model through a workload's periods, and their mean scores."""
 
 import math
 import statistics
-import time
 from collections.abc import Sequence
 
 from rampup.engine.backend import Backend, Sum
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import quality_metrics, sums_over
-from rampup.engine.training.loop import Ending, Progress, Saver, train
-from rampup.faults.signals import is_preemption
+from rampup.engine.training.loop import Stretch, Training
 from rampup.runs.results import PeriodScore
 
 
-def train_periods(
-    run: RunContext, backend: Backend, progress: Progress, signals: Sequence[int], saver: Saver
-) -> tuple[RunContext, Ending]:
-    """The optimizer's state carries on, and the schedule starts anew in each. Returns the run of the last it began.
+def raise_first_loss(training: Training, stretch: Stretch) -> None:
+    """Judges divergence by the hardest start of any period, since one may be harder than those before it."""
+    progress = training.progress
+    began_a_period = training.run.period > 0 and stretch.samples == progress.samples
+    if began_a_period and stretch.loss.weight and progress.first_loss is not None:
+        progress.first_loss = max(progress.first_loss, stretch.loss.mean)
 
-    A period may be a single step, in which the loop has no moment to stop or save. So both can also happen here.
-    """
-    names = list(run.workload.periods or ())
-    while (ending := train(run, backend, progress, signals, saver)) == "epochs":
-        started = time.perf_counter()
-        progress.periods.append(score := _score(run, backend, names[run.period], progress.steps))
-        run.record("period", **score.model_dump())
-        if run.period + 1 == len(names):
-            break
-        run = run.in_period(run.period + 1)
-        progress.earlier_samples, progress.samples = progress.earlier_samples + progress.samples, 0
-        wishes = bool(signals), is_preemption(signals), saver.busy
-        seconds, stop, preempted, saving = backend.sum_over_ranks([time.perf_counter() - started, *wishes])
-        progress.seconds += seconds / run.world.size
-        if stop:
-            return run, "preempted" if preempted else "interrupted"
-        if progress.seconds - progress.saved_at > run.recipe.checkpoint_seconds and not saving:
-            saver.save(run, progress)
-    return run, ending
+
+def next_period(training: Training, stretch: Stretch) -> None:
+    """Scores a period that has ended, and opens the next. The optimizer carries on, and the schedule starts anew."""
+    run, progress = training.run, training.progress
+    if not run.workload.periods or not training.is_at_the_end:
+        return
+    names = list(run.workload.periods)
+    score = _score(run, training.backend, names[run.period], progress.steps)
+    progress.periods.append(score)
+    run.record("period", **score.model_dump())
+    if run.period + 1 < len(names):
+        training.run = run.in_period(run.period + 1)
+        progress.earlier_samples += progress.samples
+        progress.samples = 0
+        training.sync()
 
 
 def _score(run: RunContext, backend: Backend, name: str, step: int) -> PeriodScore:

@@ -9,8 +9,8 @@ from rampup.engine.context import RunContext
 from rampup.engine.identity import identity_of
 from rampup.engine.identity.content import data_digests
 from rampup.engine.storage import load_tree
-from rampup.engine.training.checkpoints import newest_sound
-from rampup.engine.training.loop import Progress
+from rampup.engine.training.checkpoint_files import newest_sound
+from rampup.engine.training.progress import Progress
 from rampup.errors import InputError
 from rampup.loader.lanes import Layout
 from rampup.runs.identity import Identity, difference
@@ -21,7 +21,7 @@ _RECORDS = {"curve": Evaluation, "periods": PeriodScore}
 
 def earlier_result(run: RunContext, backend: Backend) -> Result | None:
     """How the last attempt ended, if that is on record. Raises if it was other work."""
-    result = backend.gather(Result.read_if_sound(run.folder.result) if run.world.rank == 0 else None)[0]
+    result = run.gather(Result.read_if_sound(run.folder.result) if run.world.rank == 0 else None)[0]
     if result:
         _require_same(result.identity, run.after_periods(len(result.periods)), backend)
     return result
@@ -35,7 +35,7 @@ def checkpoint_of(run: RunContext, backend: Backend, progress: Progress) -> dict
         "identity": _in_this_period(identity_of(run, backend), run).model_dump_json(),
         "layout": layout and layout._asdict(),
         "progress": vars(progress) | records,
-        "backend": backend.state(),
+        "backend": backend.state.checkpoint(),
     }
 
 
@@ -44,13 +44,13 @@ def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | 
     path, notes = newest_sound(run.folder) if run.world.rank == 0 else (None, [])
     for note in notes:
         run.record("note", text=note)
-    if (path := backend.gather(path)[0]) is None:
+    if (path := run.gather(path)[0]) is None:
         return None
     checkpoint = load_tree(path)
     saved = checkpoint["progress"]
     run = run.after_periods(len(saved["periods"]))
     if "identity" in checkpoint:
-        run_now = dataclasses.replace(run, identity=backend.gather(_in_this_period(run.identity, run))[0])
+        run_now = dataclasses.replace(run, identity=run.gather(_in_this_period(run.identity, run))[0])
         _require_same(Identity.model_validate_json(checkpoint["identity"]), run_now, backend)
     else:  # format 1
         _require_same(Identity(data_sample=checkpoint["fingerprint"]), run, backend)
@@ -59,8 +59,8 @@ def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | 
         raise InputError(f"The run has taken {saved['steps']:,} steps already. Raise max_steps or leave it out.")
     layout = checkpoint["layout"] and Layout(**checkpoint["layout"])
     run.feeds["train"] = dataclasses.replace(run.feeds["train"], layout=layout)
-    backend.load_state(checkpoint["backend"])
-    best = saved["best_weights"] and backend.own_part(saved["best_weights"])
+    backend.state.load_checkpoint(checkpoint["backend"])
+    best = saved["best_weights"] and backend.state.own_part(saved["best_weights"])
     records = {name: [kind(**each) for each in saved[name]] for name, kind in _RECORDS.items()}
     progress = Progress(**saved | records | {"best_weights": best})
     if progress.curve and progress.direction not in (None, run.workload.direction_of(progress.quality_measure)):

@@ -1,0 +1,32 @@
+"""`torch.compile`, and CUDA graphs, which replay a step's kernels without Python."""
+
+from rampup.recipe import Recipe
+from rampup.runs.results import Description
+from rampup.techniques.technique import Settings, Technique
+
+
+def _compile_options(workload: Description, prototype: Recipe) -> list[Settings]:
+    return [{"compile": True}] if "compile" in workload.tunable else []
+
+
+def _graph_options(workload: Description, prototype: Recipe) -> list[Settings]:
+    return [{"cuda_graphs": True}] if "cuda_graphs" in workload.tunable and workload.machine.gpus else []
+
+
+# The start-up times are guesses, which hold until a probe has measured them.
+torch_compile = Technique(
+    title="Compilation",
+    keys=("compile",),
+    keeps_mathematics=True,
+    order=80,
+    speed_options=_compile_options,
+    startup_seconds=30,
+)
+cuda_graphs = Technique(
+    title="CUDA graphs",
+    keys=("cuda_graphs",),
+    keeps_mathematics=True,
+    order=90,
+    speed_options=_graph_options,
+    startup_seconds=5,
+)

@@ -1,0 +1,62 @@
+"""All that the search, the ladder and the back ends know of a technique."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rampup.recipe import Recipe
+from rampup.runs.results import Description
+
+Settings = dict[str, Any]  # changes to a recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Technique:
+    """A way to be faster: by cheaper steps, which `scale` times, or by fewer steps, which it trains with.
+
+    Its module must import a framework only inside functions, since the search loads it too.
+
+    Args:
+        title: Its name in the ladder.
+        keys: The recipe keys that turn it on.
+        keeps_mathematics: Whether the weights stay the prototype's, up to rounding and random draws.
+        order: A lower one is tried first.
+        speed_options: Given the workload and the prototype, the settings to time. None are where it does not apply.
+        never_slower: Its first option is taken without being timed.
+        startup_seconds: What it is expected to cost at the start of a run, and again for each batch size.
+        one_device_only: What was fastest on one device says nothing about several.
+        parts: Given the workload, the title and the settings of each rung, if the ladder should show several.
+        start_from: Given a recipe and the prototype, the recipe to train with, or None where it does not apply.
+        is_remedy: It is trained with only where a large batch falls short, and not as a rival to the best so far.
+    """
+
+    title: str
+    keys: tuple[str, ...] = ()
+    keeps_mathematics: bool = False
+    order: int = 100
+
+    speed_options: Callable[[Description, Recipe], Sequence[Settings]] = lambda workload, prototype: ()
+    never_slower: bool = False
+    startup_seconds: float = 0
+    one_device_only: bool = False
+    parts: Callable[[Description], Sequence[tuple[str, Settings]]] = lambda workload: ()
+
+    start_from: Callable[[Recipe, Recipe], Recipe | None] = lambda recipe, prototype: None
+    is_remedy: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerTechnique(Technique):
+    """A technique that a recipe names as its `optimizer`. Its entry point is named `optimizer.NAME`.
+
+    Args:
+        for_torch: Builds a `torch.optim.Optimizer` from parameter groups and the recipe, at the recipe's `peak_lr`.
+        for_jax: Builds an Optax transformation from the recipe and the rate of one step.
+        lr_scaling: How its rate follows the batch size.
+        follow_batch: Given a recipe at a new batch size and the prototype, its other settings that follow.
+    """
+
+    for_torch: Callable[[list[dict[str, Any]], Recipe], Any]
+    for_jax: Callable[[Recipe, Any], Any] | None = None
+    lr_scaling: Literal["linear", "sqrt"] = "sqrt"
+    follow_batch: Callable[[Recipe, Recipe], Settings] = lambda recipe, prototype: {}
