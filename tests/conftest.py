@@ -73,7 +73,7 @@ def launcher(tmp_path_factory):
 def shared_launcher(launcher, monkeypatch):
     """Has rampup's functions use it too."""
     monkeypatch.setattr(
-        "rampup.api.runner.LocalLauncher", lambda: SimpleNamespace(run=launcher.run, close=lambda: None)
+        "rampup.launch.executor.LocalLauncher", lambda: SimpleNamespace(run=launcher.run, close=lambda: None)
     )
 
 

@@ -13,9 +13,9 @@ ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 
 ONE_LAUNCHER = """
-import types, rampup.api.runner as runner  # Torch is then imported once for all runs.
-shared = types.SimpleNamespace(run=runner.LocalLauncher().run, close=lambda: None)
-runner.LocalLauncher = lambda: shared
+import types, rampup.launch.executor as executor  # Torch is then imported once for all runs.
+shared = types.SimpleNamespace(run=executor.LocalLauncher().run, close=lambda: None)
+executor.LocalLauncher = lambda: shared
 """
 
 pytestmark = pytest.mark.usefixtures("shared_launcher")

@@ -7,8 +7,11 @@ if TYPE_CHECKING:
     from rampup.adapters.dali import Dali
     from rampup.adapters.keras import from_keras
     from rampup.adapters.scheduler import from_scheduler
-    from rampup.api.commands import check, scale, train
-    from rampup.api.using import export, predict
+    from rampup.api.check import check
+    from rampup.api.export import export
+    from rampup.api.predict import predict
+    from rampup.api.scale import scale
+    from rampup.api.train import train
     from rampup.errors import InputError, RunError
     from rampup.loader.loader import Loader
     from rampup.loader.ragged import Ragged
@@ -50,14 +53,14 @@ _HOMES = {
     "Technique": "techniques.technique",
     "OptimizerTechnique": "techniques.technique",
     "Workload": "workload",
-    "check": "api.commands",
-    "export": "api.using",
+    "check": "api.check",
+    "export": "api.export",
     "from_keras": "adapters.keras",
     "from_scheduler": "adapters.scheduler",
-    "predict": "api.using",
+    "predict": "api.predict",
     "read_images": "readers.images.reading",
-    "scale": "api.commands",
-    "train": "api.commands",
+    "scale": "api.scale",
+    "train": "api.train",
 }
 
 

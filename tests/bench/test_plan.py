@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rampup import InputError
-from rampup.api.sweeps import bench
+from rampup.api.bench import bench
 from rampup.bench.commands import filled
 from rampup.bench.standard import TEMPLATES
 from rampup.engine.listing import registered_workloads

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rampup.api import machines
+from rampup.api.run import run as run_ranks
 from rampup.distributed.rendezvous import LOOPBACK, free_ports, local_rendezvous
 from rampup.launch.horovod import digest_of, rendezvous_server, uses_horovod
 from rampup.launch.script import run_script
@@ -72,12 +72,12 @@ def test_an_import_of_horovod_is_found(command, files):
 def test_a_script_that_only_speaks_of_horovod_gets_no_server(monkeypatch):
     monkeypatch.setattr("rampup.launch.script.rendezvous_server", lambda *_: pytest.fail("A server was opened."))
     write({"a.py": "import os  # not horovod\nassert 'HOROVOD_GLOO_RENDEZVOUS_ADDR' not in os.environ"})
-    assert machines.run(["a.py"], 2) == (0, "")
+    assert run_ranks(["a.py"], 2) == (0, "")
 
 
 def test_horovods_ranks_meet():
     write({"a.py": CLIENT})
-    assert machines.run(["a.py"], 2) == (0, "")
+    assert run_ranks(["a.py"], 2) == (0, "")
     assert heard() == ["from 1", "from 0"]
 
 

@@ -12,6 +12,7 @@ from rampup.runs.results import Description, Evaluation, Machine, Measurement, P
 from rampup.runs.spec import RunSpec
 from rampup.tuning.load import Usage
 from rampup.tuning.scale import Request, plan, scale
+from rampup.tuning.trainable import TrainableWorkload
 
 ROWS = 100_000
 PROTOTYPE = Recipe(lr=0.001, batch_size=64, epochs=8)
@@ -77,7 +78,9 @@ class Scripted:
         make(folder, spec, recipe, Identity(modules={"": self.code}, recipe=recipe)).write(folder.result)
 
     def _request(self, same_code=False, **asked):
-        return Request(RunSpec(kind="scale", workload="scripted", same_code=same_code), "rampup scale", **asked)
+        return Request(
+            TrainableWorkload(RunSpec(kind="scale", workload="scripted", same_code=same_code)), "rampup scale", **asked
+        )
 
     def _sleep(self, seconds):
         self.now += seconds

@@ -1,92 +1,92 @@
-"""Does a run, here or through a launcher, and shows how it goes."""
+"""A command's executor, with the display that shows how each run goes."""
 
-import os
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
 from rampup.distributed.group import Group
 from rampup.errors import InputError, RunError
-from rampup.launch.local import LocalLauncher
-from rampup.launch.slurm import steps
+from rampup.faults.exceptions import as_failure
+from rampup.faults.peer_exit import ending_together
+from rampup.faults.signals import stop_requests
+from rampup.launch.executor import Done, Executor
+from rampup.launch.slurm.steps import require_nodes
 from rampup.report.live import Display
 from rampup.runs.files import Stored
 from rampup.runs.folder import RunFolder
+from rampup.runs.results import Description
 from rampup.runs.spec import RunSpec
 from rampup.secrets import redacted
 from rampup.workload import Workload
 from rampup.world import World
 
 
-@dataclass
 class Runner:
-    """A `Workload` object runs in this process, and so does a rank of a group. A name or a file runs in fresh ones."""
+    """A `Workload` object runs in this process, and so does a rank of a group. A name or a file runs in fresh ones.
 
-    workload: object
-    display: Display
-    training: bool = False  # one run that the user watches in detail, and that reports its own interruption
-    group: Group | None = None
-    _launcher: LocalLauncher | None = None
+    Args:
+        training: It is one run that the user watches in detail, and that reports its own interruption.
+    """
 
-    def say(self, text: str) -> None:
-        self.display.say(text)
+    def __init__(self, workload: object, display: Display, training: bool = False, group: Group | None = None) -> None:
+        self._given = workload if isinstance(workload, Workload) else None
+        self._group = group if group and group.store else None
+        self._training = training
+        self._is_a_rank = bool(self._given or self._group)
+        self.display, self.say = display, display.say
+        self.executor = Executor(self._run_here if self._is_a_rank else None)
 
-    def run(self, folder: RunFolder, label: str) -> Stored | None:
-        """Returns the result if this process made it. It is in the folder either way."""
-        spec, given = RunSpec.read(folder.spec), self.workload if isinstance(self.workload, Workload) else None
-        with _redacting_logs(folder, self.group), self.display.watching(folder, label, detailed=self.training):
-            if self.group and self.group.store:
-                return _run_as_rank(folder, given, self.group)
+    def run(self, folder: RunFolder, label: str) -> Done:
+        """Does the run that the folder's spec describes, and waits for it."""
+        if self._group is None:
+            spec = RunSpec.read(folder.spec)
             self.require(spec.ranks_per_node, spec.nodes)
-            if given:
-                return _run_here(folder, given)
-            if spec.nodes > 1 or steps.PYTHON_VARIABLE in os.environ:
-                stopped = steps.run_step(folder, spec.nodes, spec.ranks_per_node)
-            else:
-                self._launcher = self._launcher or LocalLauncher()
-                stopped = self._launcher.run(folder, spec.ranks_per_node)
-        if stopped and not self.training:
+        redacting = nullcontext() if self._group else _redacting_logs(folder)
+        listening = nullcontext() if self._is_a_rank else stop_requests()
+        with redacting, self.display.watching(folder, label, detailed=self._training), listening:
+            done = self.executor.submit(folder).result()
+        if done.was_stopped and not self._training:
             raise KeyboardInterrupt
-        return None
+        return done
 
-    def close(self) -> None:
-        if self._launcher:
-            self._launcher.close()
+    def describe(self, spec: RunSpec) -> Description:
+        """Loads a workload on one node, and stores nothing."""
+        with tempfile.TemporaryDirectory(prefix="rampup-") as path:
+            folder = RunFolder(Path(path))
+            spec.replace(kind="describe", settings=spec.settings | {"nodes": 1}).write(folder.spec)
+            return self.run(folder, "Loading the workload").read(Description)
 
     def require(self, devices: int, nodes: int) -> None:
-        if devices * nodes > 1 and isinstance(self.workload, Workload):
+        if devices * nodes > 1 and self._given:
             raise InputError("A Workload object runs on one device. For more, pass where it is, as 'file.py:name'.")
-        steps.require_nodes(nodes)
+        require_nodes(nodes)
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def _run_here(self, folder: RunFolder) -> Stored:
+        from rampup.engine.execute import execute
+
+        if group := self._group:
+            with ending_together(folder, group.world):
+                return execute(folder, group.world, self._given, group.store)
+        try:
+            return execute(folder, World(), self._given)
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            raise as_failure(error, World(), folder).error() from error
 
 
 @contextmanager
-def _redacting_logs(folder: RunFolder, group: Group | None) -> Iterator[None]:
+def _redacting_logs(folder: RunFolder) -> Iterator[None]:
     """What a workload's own subprocesses print reaches the logs past Python's streams, so it is redacted afterwards."""
     try:
         yield
     finally:
-        for log in () if group and group.store else folder.path.glob("rank-*.log"):
+        for log in folder.path.glob("rank-*.log"):
             with suppress(OSError):
                 text = log.read_bytes().decode(errors="surrogateescape")
                 if (shown := redacted(text)) != text:
                     log.write_bytes(shown.encode(errors="surrogateescape"))
-
-
-def _run_here(folder: RunFolder, workload: Workload) -> Stored:
-    from rampup.engine.execute import execute
-    from rampup.faults.exceptions import as_failure
-
-    try:
-        return execute(folder, World(), workload)
-    except (InputError, RunError):
-        raise
-    except Exception as error:
-        raise as_failure(error, World(), folder).error() from error
-
-
-def _run_as_rank(folder: RunFolder, workload: Workload | None, group: Group) -> Stored:
-    from rampup.engine.execute import execute
-    from rampup.faults.peer_exit import ending_together
-
-    with ending_together(folder, group.world):
-        return execute(folder, group.world, workload, group.store)

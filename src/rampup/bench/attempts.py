@@ -12,7 +12,6 @@ from pathlib import Path
 
 import psutil
 
-from rampup.api.measuring import spec_of
 from rampup.bench import slurm_attempts
 from rampup.bench.commands import BASH, in_container
 from rampup.bench.file import SweepFile
@@ -23,7 +22,9 @@ from rampup.bench.plan import Run, digest
 from rampup.bench.processes import run_watched
 from rampup.bench.results import Attempt, attempt_folder
 from rampup.bench.scheduling import Task
+from rampup.bench.workloads import Workloads
 from rampup.errors import InputError, RunError
+from rampup.launch.pool import Need
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Machine
 from rampup.secrets import hidden
@@ -38,6 +39,7 @@ class Attempts:
     file: SweepFile
     home: Path  # the file's folder
     out: Path
+    workloads: Workloads
     stop: threading.Event = field(default_factory=threading.Event)
     _prepared: dict[str, str | None] = field(default_factory=dict)  # by what was done, why it failed
 
@@ -48,8 +50,8 @@ class Attempts:
     def task(self, run: Run, repeat: int) -> Task:
         system = self.file.systems[run.system]
         if system.site:
-            return Task(run, repeat, f"jobs at {system.site}", range(_JOBS_AT_ONCE), 1)
-        return Task(run, repeat, "core" if system.cpu or not self.gpus else "GPU", run.pool, run.devices)
+            return Task(run, repeat, Need(f"jobs at {system.site}", range(_JOBS_AT_ONCE), 1))
+        return Task(run, repeat, Need("core" if system.cpu or not self.gpus else "GPU", run.pool, run.devices))
 
     def prepare(self, run: Run) -> None:
         """Its shell lines and its image, once in a sweep, and before anything is timed."""
@@ -73,7 +75,7 @@ class Attempts:
     def attempt(self, task: Task, ids: list[int]) -> Attempt | None:
         """None if the sweep was stopped first."""
         folder, started = attempt_folder(self.out, task.run, task.repeat), time.time()
-        on_site = task.kind.startswith("jobs")
+        on_site = task.need.kind.startswith("jobs")
         if not (on_site and (folder / "slurm/job.json").exists()):  # A job outlives the sweep, and is waited for.
             RunFolder(folder).remove_own_files()
             folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +86,9 @@ class Attempts:
                 raise RunError(unprepared)
             if on_site:
                 system = self.file.systems[task.run.system]
-                found = slurm_attempts.on_site(task.run, system, folder, self.variables(task.run), self.stop)
+                found = slurm_attempts.on_site(
+                    task.run, self.workloads, system, folder, self.variables(task.run), self.stop
+                )
             else:
                 found = self._here(task, ids, folder)
         except (InputError, RunError, OSError) as error:
@@ -127,11 +131,11 @@ class Attempts:
         )
 
     def _here(self, task: Task, ids: list[int], folder: Path) -> Attempt:
-        run, on_gpus = task.run, task.kind == "GPU"
+        run, on_gpus = task.run, task.need.kind == "GPU"
         if reason := self._lacking(run, ids, on_gpus):
             return Attempt(status="unsupported", message=reason)
         if run.measuring:
-            spec_of(run).write(RunFolder(folder).spec)
+            self.workloads.spec_of(run).write(RunFolder(folder).spec)
         cores, meter = sorted(os.sched_getaffinity(os.getpid())), Meter(ids if on_gpus else [])
         visible = {
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, ids)) if on_gpus else "",

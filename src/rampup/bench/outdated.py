@@ -3,32 +3,32 @@
 import itertools
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from rampup.api.commands import description_of
-from rampup.api.measuring import spec_of
-from rampup.api.runner import Runner
-from rampup.api.submitting import ON_ONE_CPU
 from rampup.bench.plan import Run
 from rampup.bench.results import Attempt, attempt_folder, attempts_of
+from rampup.bench.workloads import Workloads
 from rampup.errors import InputError, RunError
 from rampup.readers.cache import content_digest
 from rampup.recipe import Recipe
 from rampup.runs.identity import Identity, difference
 from rampup.runs.modules import module_digests
-from rampup.runs.spec import RunSpec
+from rampup.runs.spec import PLAINEST, RunSpec
 
 _SCRIPT = re.compile(r"[\w./+-]+\.(?:py|sh|bash|pl|jl|lua|js|R|ya?ml|toml)\b|(?<=-m )[\w.]+")
 
 
-def set_aside_outdated(out: Path, runs: list[Run], runner: Runner, same_code: bool) -> None:
+def set_aside_outdated(
+    out: Path, runs: list[Run], workloads: Workloads, same_code: bool, say: Callable[[str], None]
+) -> None:
     """Moves such attempts to `earlier/`, so that they are made again and still kept."""
     identities: dict[str, Identity | None] = {}
     earlier = out / "earlier" / time.strftime("%Y%m%d-%H%M%S")
     for run in runs:
         for repeat, attempt in attempts_of(out, run).items():
-            if change := _change(run, attempt, identities, runner, same_code):
-                runner.say(f"{run.name}, repeat {repeat + 1}, is measured again, since {change}.")
+            if change := _change(run, attempt, identities, workloads, same_code):
+                say(f"{run.name}, repeat {repeat + 1}, is measured again, since {change}.")
                 (earlier / run.name).mkdir(parents=True, exist_ok=True)
                 places = (earlier / run.name / (f"{repeat + 1}" + "+" * taken) for taken in itertools.count())
                 attempt_folder(out, run, repeat).rename(next(place for place in places if not place.exists()))
@@ -48,19 +48,19 @@ def command_identity(run: Run) -> Identity:
 
 
 def _change(
-    run: Run, attempt: Attempt, identities: dict[str, Identity | None], runner: Runner, same_code: bool
+    run: Run, attempt: Attempt, identities: dict[str, Identity | None], workloads: Workloads, same_code: bool
 ) -> str | None:
     if attempt.identity == Identity():  # It failed before its work was known, or is of format 1.
         return None
     if not run.measuring:
         return difference(attempt.identity, command_identity(run), same_code)
     try:
-        spec = spec_of(run)
+        spec = workloads.spec_of(run)
     except InputError:
         return "its workload no longer loads"
     workload = spec.model_dump_json(include={"workload", "data", "options"})
     if workload not in identities:
-        identities[workload] = _workload_identity(spec, runner)
+        identities[workload] = _workload_identity(spec, workloads)
     if (now := identities[workload]) is None:
         return "its workload no longer loads"
     if isinstance(spec.recipe, dict) and (then := attempt.identity.declared_recipe):  # from a recipe file
@@ -70,9 +70,9 @@ def _change(
     return difference(attempt.identity.without_recipe(), now, same_code)
 
 
-def _workload_identity(spec: RunSpec, runner: Runner) -> Identity | None:
-    plain = RunSpec(workload=spec.workload, data=spec.data, options=spec.options, settings=ON_ONE_CPU)
+def _workload_identity(spec: RunSpec, workloads: Workloads) -> Identity | None:
+    plain = RunSpec(workload=spec.workload, data=spec.data, options=spec.options, settings=PLAINEST)
     try:
-        return description_of(plain, runner).identity
+        return workloads.describe(plain).identity
     except (InputError, RunError):
         return None

@@ -1,5 +1,6 @@
 """One command on this machine, watched, and never outliving the sweep."""
 
+import math
 import os
 import shlex
 import subprocess
@@ -12,6 +13,7 @@ from typing import IO, NamedTuple
 
 import psutil
 
+from rampup.launch.supervisor import supervise
 from rampup.secrets import redacted
 
 _SAMPLE_SECONDS = 0.25
@@ -22,7 +24,7 @@ _GUARD = 'read _; kill -KILL "-$0" 2>/dev/null; {} >/dev/null 2>&1'
 class Ended(NamedTuple):
     status: int | None  # None if its time was up
     seconds: float
-    peak_memory_bytes: int  # of its hungriest process
+    peak_memory_bytes: int  # of its largest process
 
 
 def run_watched(
@@ -40,24 +42,33 @@ def run_watched(
     """What it prints goes to `log`, but for any secret."""
     if cores:
         os.sched_setaffinity(0, cores)  # of this thread, which its children inherit
-    started, peak = time.monotonic(), 0
+    started, sampled_at, peak = time.monotonic(), -math.inf, 0
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = subprocess.Popen(words, cwd=folder, env=environment, start_new_session=True, **streams)  # type: ignore[call-overload]
     guarding = ["sh", "-c", _GUARD.format(shlex.join(clean_up)), str(process.pid)]
     copier = threading.Thread(target=_copy, args=(process.stdout, log), daemon=True)
     copier.start()
-    with subprocess.Popen(guarding, stdin=subprocess.PIPE, start_new_session=True):
-        while process.poll() is None and not stop.is_set() and time.monotonic() - started < (timeout_seconds or 1e99):
-            with suppress(psutil.Error):
-                family = [own := psutil.Process(process.pid), *own.children(recursive=True)]
-                peak = max(peak, *(each.memory_info().rss for each in family))
+
+    def give_up() -> bool:
+        nonlocal peak, sampled_at
+        now = time.monotonic()
+        if now - sampled_at >= _SAMPLE_SECONDS:
+            peak, sampled_at = max(peak, _largest_process_bytes(process.pid)), now
             sample()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_SAMPLE_SECONDS)
-        ended = Ended(process.returncode, time.monotonic() - started, peak)
-    process.wait()
+        return stop.is_set() or now - started >= (timeout_seconds or math.inf)
+
+    with subprocess.Popen(guarding, stdin=subprocess.PIPE, start_new_session=True):
+        (status,) = supervise([process], give_up=give_up, with_groups=True)
+        ended = Ended(status, time.monotonic() - started, peak)
     copier.join(10)
     return ended
+
+
+def _largest_process_bytes(pid: int) -> int:
+    with suppress(psutil.Error):
+        leader = psutil.Process(pid)
+        return max(each.memory_info().rss for each in (leader, *leader.children(recursive=True)))
+    return 0
 
 
 def _copy(output: IO[bytes], log: Path) -> None:

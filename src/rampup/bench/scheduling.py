@@ -1,11 +1,14 @@
-"""Attempts side by side, but never two on one device."""
+"""The order in which a sweep's attempts get their devices."""
 
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from rampup.bench.plan import Run
+from rampup.launch.executor import Executor
+from rampup.launch.pool import Need
 
 Outcome = TypeVar("Outcome")
 
@@ -13,52 +16,32 @@ Outcome = TypeVar("Outcome")
 class Task(NamedTuple):
     run: Run
     repeat: int
-    kind: str  # of its devices: GPUs, cores, or a site's jobs
-    pool: Sequence[int]
-    needs: int
+    need: Need
 
 
 def in_parallel(
+    executor: Executor,
     tasks: Sequence[Task],
     attempt: Callable[[Task, list[int]], Outcome],
     wanted: Callable[[Task], bool],
     stop: threading.Event,
 ) -> Generator[tuple[Task, Outcome], None, None]:
-    """Starts the earliest tasks whose devices are free. They are listed in rounds, of one repeat of each run.
-
-    Each has a thread of its own, since a thread keeps the cores that it was pinned to.
-    """
+    """Starts the earliest tasks whose devices are free. They are listed in rounds, of one repeat of each run."""
     pending = list(tasks)
-    running: dict[Future[Outcome], tuple[Task, list[int]]] = {}
+    running: dict[Future[Outcome], Task] = {}
     try:
         while (pending := list(filter(wanted, pending))) or running:
-            busy = {(task.kind, each) for task, ids in running.values() for each in ids}
-            active, waiting = {task.run.name for task, _ in running.values()}, []
-            rounds = {task.kind: task.repeat for task in reversed(pending)}  # Small runs must not race ahead.
+            rounds = {task.need.kind: task.repeat for task in reversed(pending)}  # Small runs must not race ahead.
+            waiting = []
             for task in pending:
-                free = [each for each in task.pool if (task.kind, each) not in busy][: task.needs]
-                if len(free) < task.needs or task.run.name in active or task.repeat > rounds[task.kind]:
+                is_running = any(other.run.name == task.run.name for other in running.values())
+                if task.repeat <= rounds[task.need.kind] and not is_running and executor.pool.has_free(task.need):
+                    running[executor.start(task.need, partial(attempt, task))] = task
+                else:
                     waiting.append(task)
-                    continue
-                running[_started(attempt, task, free)] = task, free
-                busy |= {(task.kind, each) for each in free}
-                active.add(task.run.name)
             pending = waiting
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                yield running.pop(future)[0], future.result()
+                yield running.pop(future), future.result()
     finally:
         stop.set()
         wait(running)
-
-
-def _started(attempt: Callable[[Task, list[int]], Outcome], task: Task, ids: list[int]) -> Future[Outcome]:
-    future: Future[Outcome] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(attempt(task, ids))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future

@@ -29,7 +29,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Measure a sweep of systems, workloads and parameters. A second call does only what is left."""
-    from rampup.api import sweeps
+    from rampup.api import bench as sweeps
     from rampup.cli import sweep_tables
     from rampup.report.live import Display
 
@@ -58,15 +58,15 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Show finished runs side by side, or a sweep, or compare sweeps of other days or machines."""
-    from rampup.api import finished, sweeps
+    from rampup.api.report import compare_sweeps, hold_runs, read_run
     from rampup.cli import sweep_tables
 
-    if finished.hold_runs(folders):
+    if hold_runs(folders):
         if fail_on_regression or html:
             raise InputError("--fail-on-regression and --html are for sweeps, and these are runs. Leave them out.")
-        output.show({"runs": list(map(finished.read, folders))}, output.show_finished, as_json)
+        output.show({"runs": list(map(read_run, folders))}, output.show_finished, as_json)
         return
-    found, comparisons = sweeps.report(folders, tolerance, html)
+    found, comparisons = compare_sweeps(folders, tolerance, html)
     console = output.console(stderr=as_json)
     if not comparisons:
         sweep_tables.show_sweep(console, found[0])
@@ -83,6 +83,6 @@ def report(
 
 @app.command(hidden=True)
 def measure(folder: Path) -> None:
-    from rampup.api import measuring
+    from rampup.api.measure import measure as measure_workload
 
-    measuring.measure(folder)
+    measure_workload(folder)

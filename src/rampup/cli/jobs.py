@@ -20,10 +20,10 @@ _RECENT_JOBS = 20
 
 def followed(job: "Job", from_start: bool) -> str:
     """Shows its output until it ends, and returns its last state."""
-    from rampup.api import submitting
+    from rampup.launch.slurm.queue import follow
 
     try:
-        return submitting.follow(job, (sys.stdout if from_start else sys.stderr).write, from_start).state
+        return follow(job, (sys.stdout if from_start else sys.stderr).write, from_start).state
     except KeyboardInterrupt:
         output.say(f"\nThe job goes on. To end it: rampup jobs cancel {job.id}")
         raise
@@ -37,9 +37,9 @@ def jobs(
 ) -> None:
     """List the jobs that you submitted with rampup, show their logs, or cancel them."""
     if context.invoked_subcommand is None:
-        from rampup.api import submitting
+        from rampup.api import jobs as submitted
 
-        output.show({"jobs": submitting.list_jobs(None if everything else _RECENT_JOBS)}, _show_jobs, as_json)
+        output.show({"jobs": submitted.list_jobs(None if everything else _RECENT_JOBS)}, _show_jobs, as_json)
 
 
 @app.command(epilog="Example: `rampup jobs logs --follow`")
@@ -48,9 +48,9 @@ def logs(
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
     """Show a job's output."""
-    from rampup.api import submitting
+    from rampup.api import jobs as submitted
 
-    job = submitting.find_job(number)
+    job = submitted.find_job(number)
     if follow:
         output.say(f"Job {job.id} ended as {followed(job, from_start=True)}.")
     elif job.log.exists():
@@ -62,10 +62,10 @@ def logs(
 @app.command(epilog="Example: `rampup jobs cancel 1234`")
 def cancel(numbers: Annotated[list[int], Argument(metavar="JOB...", show_default=False)]) -> None:
     """End jobs. A training run saves first, if Slurm leaves it the time."""
-    from rampup.api import submitting
+    from rampup.api import jobs as submitted
 
-    for job in list(map(submitting.find_job, numbers)):
-        before = submitting.cancel(job)
+    for job in list(map(submitted.find_job, numbers)):
+        before = submitted.cancel(job)
         print(f"Job {job.id} had already ended as {before.state}." if before.ended else f"Job {job.id} is cancelled.")
 
 

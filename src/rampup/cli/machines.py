@@ -19,9 +19,9 @@ def run(
     devices: Annotated[int | None, Option(help="Ranks to start. Under another launcher, leave it out.")] = None,
 ) -> None:
     """Start your own script as ranks, with the variables that PyTorch, JAX, TensorFlow and Horovod expect."""
-    from rampup.api import machines
+    from rampup.api.run import run as run_ranks
 
-    status, message = machines.run(command, devices)
+    status, message = run_ranks(command, devices)
     if status:
         output.error(message)
     raise Exit(min(status, 1))
@@ -34,9 +34,9 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Show the devices, versions and launch settings, and time a real all-reduce."""
-    from rampup.api import machines
+    from rampup.api.doctor import doctor as examine
 
-    found = machines.doctor(devices, nodes)
+    found = examine(devices, nodes)
     output.show(found, _show_examination, as_json)
     raise Exit(bool(found["problems"]))
 

@@ -74,6 +74,6 @@ def changes(assignments: list[str] | None, reserved: set[str], **flags: Any) -> 
 def _value(key: str, text: str) -> Any:
     from rampup.recipe import Recipe
 
-    if key == "betas":
-        return text.strip("[]()").split(",")
+    if key == "betas" or (key == "fused" and "," in text):
+        return [part.strip() for part in text.strip("[]()").split(",")]
     return None if key in Recipe.model_fields and text.lower() in ("none", "null") else text

@@ -13,7 +13,7 @@ from rampup.cli.jobs import followed
 from rampup.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from rampup.api.submitting import Submission
+    from rampup.launch.slurm.submit import Submission
 
 app = Typer()
 
@@ -57,10 +57,11 @@ def submit(
     as_json: options.Json = False,
 ) -> None:
     """Run a command as a Slurm job. train and scale save and requeue when their time is up."""
-    from rampup.api import submitting
+    from rampup.api.submit import prepare, use_cache_of
+    from rampup.launch.slurm import submit as slurm
     from rampup.report.live import Display
 
-    asked = submitting.Submission(
+    asked = slurm.Submission(
         words=command,
         out=out,
         site=site,
@@ -79,16 +80,15 @@ def submit(
         container=container,
         container_runtime=container_runtime,
         mounts=mount or (),
-        load=not no_load,
     )
     display = Display()
-    submitting.use_cache_of(site)
-    batch, script = submitting.plan(_with_command(asked, context), display)
+    use_cache_of(site)
+    request, script = prepare(_with_command(asked, context), display, load=not no_load)
     if dry_run:
         print(json.dumps({"status": "dry_run", "script": script}) if as_json else script.rstrip())
         return
-    job = submitting.submit(batch, script)
-    found = {"job_id": job.id, "out": job.out, "script": str(batch.folder.slurm / "job.sbatch"), "state": "PENDING"}
+    job = slurm.submit(request, script)
+    found = {"job_id": job.id, "out": job.out, "script": str(request.folder.slurm / "job.sbatch"), "state": "PENDING"}
     output.console(stderr=as_json).print(f"Job {job.id} is queued. Its run is in {output.near(job.out)}.")
     if wait:
         found["state"] = followed(job, from_start=False)

@@ -11,26 +11,26 @@ that it had to end.
 import atexit
 import errno
 import json
-import math
 import os
 import select
 import signal
 import socket
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rampup.distributed.rendezvous import loopback_interface
+from rampup.distributed.rendezvous import LOOPBACK, loopback_interface
 from rampup.faults.root_cause import DISK_FULL
 from rampup.faults.signals import ALL, NOTICES, stop_requests
+from rampup.launch.supervisor import end, supervise
 from rampup.runs.folder import RunFolder
 from rampup.world import World
 
 RankMain = Callable[[RunFolder, World, socket.socket], int]
 
-_POLL_SECONDS, _LAST_SECONDS = 0.01, 0.3
+_LINGER_SECONDS = 0.3  # A rank that was killed can take longer to go than the others take to miss it.
 
 
 def serve(rank_main: RankMain, replies: int) -> None:
@@ -39,7 +39,7 @@ def serve(rank_main: RankMain, replies: int) -> None:
         while True:
             if "folder" in (request := _next_request()):
                 os.environ.update(request["secrets"])
-                codes = _supervise(rank_main, RunFolder(Path(request["folder"])), request["devices"], replies)
+                codes = _run(rank_main, RunFolder(Path(request["folder"])), request["devices"], replies)
                 os.write(replies, json.dumps(codes).encode() + b"\n")
 
 
@@ -52,40 +52,39 @@ def _next_request() -> Any:
     return json.loads(line)
 
 
-def _supervise(rank_main: RankMain, folder: RunFolder, devices: int, replies: int) -> list[int | None]:
-    """Ends all ranks as soon as one fails, since the others would wait for it for ever.
+def _signals() -> Iterator[int]:
+    while select.select([0], [], [], 0)[0]:
+        yield _next_request()["signal"]
 
-    It waits a moment first, because a rank that was killed can take longer to go than the others take to miss it.
-    """
-    pids: list[int] = []
-    codes: dict[int, int] = {}
-    with socket.create_server(
-        ("127.0.0.1", 0)
-    ) as rendezvous:  # Held from the start, so no other job can take the port.
+
+@dataclass
+class _Forked:
+    pid: int
+    code: int | None = None
+
+    def poll(self) -> int | None:
+        if self.code is None:
+            ended, status = os.waitpid(self.pid, os.WNOHANG)
+            self.code = os.waitstatus_to_exitcode(status) if ended else None
+        return self.code
+
+    def send_signal(self, number: int) -> None:
+        os.kill(self.pid, number)
+
+
+def _run(rank_main: RankMain, folder: RunFolder, devices: int, replies: int) -> list[int | None]:
+    ranks: list[_Forked] = []
+    with socket.create_server((LOOPBACK, 0)) as rendezvous:  # Held from the start, so no other job can take the port.
         try:
             for rank in range(devices):
                 if not (pid := os.fork()):
                     os.close(replies)
                     _be_rank(rank_main, folder, World(rank, devices, rank, devices), rendezvous)
-                pids.append(pid)
-            deadline = math.inf
-            while len(codes) < devices and time.monotonic() < deadline:
-                number = _next_request()["signal"] if select.select([0], [], [], _POLL_SECONDS)[0] else None
-                for pid in set(pids) - set(codes):
-                    if number:
-                        os.kill(pid, number)
-                    ended, status = os.waitpid(pid, os.WNOHANG)
-                    if ended:
-                        codes[pid] = os.waitstatus_to_exitcode(status)
-                        deadline = min(deadline, time.monotonic() + _LAST_SECONDS if codes[pid] else math.inf)
-        finally:
-            for pid in pids:
-                if pid not in codes:
-                    os.kill(pid, signal.SIGKILL)
-                    os.waitpid(pid, 0)
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(pid, signal.SIGKILL)  # Its decode workers.
-    return [codes.get(pid) for pid in pids]
+                ranks.append(_Forked(pid))
+        except OSError:
+            end(ranks, with_groups=True)
+            raise
+        return supervise(ranks, signals=_signals, linger_seconds=_LINGER_SECONDS, with_groups=True)
 
 
 def _be_rank(rank_main: RankMain, folder: RunFolder, world: World, rendezvous: socket.socket) -> NoReturn:

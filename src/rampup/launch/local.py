@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,9 @@ from rampup.errors import InputError, RunError
 from rampup.faults.root_cause import DISK_FULL, first_failure
 from rampup.faults.signals import ALL, stop_requests
 from rampup.faults.watchdog import Watchdog
+from rampup.launch.supervisor import relay, supervise
 from rampup.runs.folder import RunFolder
+from rampup.runs.results import Failure
 from rampup.secrets import kept_secrets
 
 MAX_DEVICES = 64
@@ -26,7 +29,7 @@ def require_devices(devices: int) -> None:
 
 
 class LocalLauncher:
-    """Has a `server` fork the ranks of each run. Closing the launcher, or its death, ends them all."""
+    """Has the fork server start the ranks of each run. Closing the launcher, or its death, ends them all."""
 
     def __init__(self) -> None:
         reading, writing = os.pipe()
@@ -52,30 +55,44 @@ class LocalLauncher:
         """
         require_devices(devices)
         folder.clear_ranks()
-        watchdog, stall = Watchdog(folder, devices), None
+        watchdog = Watchdog(folder, devices)
+        stall: Failure | None = None
         with stop_requests() as requests:
-            self._send(folder=str(folder.path), devices=devices, secrets=kept_secrets())
-            passed_on = 0
-            while not select.select([self._replies], [], [], 0.1)[0]:
-                if len(requests) > passed_on:
-                    self._send(signal=signal.SIGKILL if requests.count(signal.SIGINT) > 1 else requests[-1])
-                    passed_on = len(requests)
+            asked = relay(requests, impatient=signal.SIGKILL)
+
+            def signals() -> Iterator[int]:
+                nonlocal stall
+                yield from asked()
                 if stall is None and (stall := watchdog.verdict()):
-                    self._send(signal=signal.SIGKILL)
+                    yield signal.SIGKILL
+
+            self._send(folder=str(folder.path), devices=devices, secrets=kept_secrets())
+            supervise([self], signals=signals)
             stopped = bool(requests)
         if not (reply := self._replies.readline()):
             raise RunError("The process that starts the ranks has ended. If it printed why, that is above.")
+        if stall:
+            raise stall.error()
         codes = {rank: code for rank, code in enumerate(json.loads(reply)) if code}
-        failure = stall or first_failure(folder, devices, codes)
-        if (
-            stopped
-            and not stall
-            and any(not folder.failure(rank).exists() and code != DISK_FULL for rank, code in codes.items())
-        ):
+        unexplained = [rank for rank, code in codes.items() if code != DISK_FULL and not folder.failure(rank).exists()]
+        if stopped and unexplained:  # The signal came before they listened for it, or was the second Ctrl-C.
             raise KeyboardInterrupt
-        if failure:
+        if failure := first_failure(folder, devices, codes):
             raise failure.error()
         return stopped
+
+    # To the supervisor, the run in the server is one child.
+
+    @property
+    def pid(self) -> int:
+        return self._server.pid
+
+    def poll(self) -> int | None:
+        has_answered = select.select([self._replies], [], [], 0)[0]
+        return 0 if has_answered else None
+
+    def send_signal(self, number: int) -> None:
+        self._send(signal=number)
 
     def close(self) -> None:
         self._server.communicate()

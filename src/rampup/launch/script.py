@@ -8,17 +8,17 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from rampup.distributed.rendezvous import LOOPBACK, Rendezvous, gathered, loopback_interface
 from rampup.errors import InputError
 from rampup.faults.signals import ALL, stop_requests
 from rampup.launch.horovod import digest_of, rendezvous_server, rendezvous_variables
+from rampup.launch.supervisor import end, relay, supervise
 from rampup.world import World
 
-_GRACE_SECONDS = 10
+_GRACE_SECONDS = 10  # for a script to save after TERM. A guess.
 
 
 def variables(world: World, rendezvous: Rendezvous) -> dict[str, str]:
@@ -73,7 +73,8 @@ def run_script(
 ) -> tuple[int, str]:
     """Starts one process for each of `worlds`, and passes signals on. If one fails, the others are ended.
 
-    With `for_horovod`, they get Horovod's rendezvous server. Returns the exit status of the first that failed, or 0, and a sentence.
+    With `for_horovod`, they get Horovod's rendezvous server.
+    Returns the exit status of the first that failed, or 0, and a sentence.
     """
     environments = [variables(world, rendezvous) for world in worlds]
     with ExitStack() as stack:
@@ -84,17 +85,12 @@ def run_script(
         ranks: list[subprocess.Popen[bytes]] = []
         # Another launcher signals and ends its tasks' process groups, so there the script stays in this one.
         own = worlds[0].launcher is None
-        stack.callback(_end, ranks, own)
+        stack.callback(end, ranks, _GRACE_SECONDS, own)  # in case a later one cannot be started
         for environment in environments:
             stdin = subprocess.DEVNULL if ranks else None
             # MPICH and srun's PMI reach a task through a descriptor that it inherits.
             ranks.append(subprocess.Popen(command, env=environment, stdin=stdin, start_new_session=own, close_fds=own))
-        passed_on = 0
-        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
-            for number in requests[passed_on : (passed_on := len(requests))]:
-                for rank in ranks:
-                    rank.send_signal(number)
-            time.sleep(0.02)
+        codes = supervise(ranks, signals=relay(requests), grace_seconds=_GRACE_SECONDS, with_groups=own)
     for world, code in zip(worlds, codes, strict=True):
         if code:
             how = f"exit status {code}" if code > 0 else f"signal {-code} ({signal.strsignal(-code)})"
@@ -109,17 +105,3 @@ def _horovod_access(world: World, rendezvous: Rendezvous) -> Iterator[dict[str, 
     digests = gathered(world, "keys", digest_of(key)) if world.launcher and world.size > 1 else [digest_of(key)]
     with rendezvous_server(*address, digests) if world.rank == 0 else nullcontext():
         yield rendezvous_variables(*address, key)
-
-
-def _end(ranks: list[subprocess.Popen[bytes]], with_groups: bool) -> None:
-    for rank in ranks:
-        rank.terminate()
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for rank in ranks:
-        with suppress(subprocess.TimeoutExpired):
-            rank.wait(max(0, deadline - time.monotonic()))
-        rank.kill()
-        if with_groups:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(rank.pid, signal.SIGKILL)
-        rank.wait()

@@ -133,6 +133,9 @@ def _plain(value: Any) -> Any:
 
 OBJECT = "<Workload object>"
 
+# The settings under which any machine can load a workload or use its model.
+PLAINEST = {"devices": 1, "nodes": 1, "precision": "fp32", "compile": False, "cuda_graphs": False, "strategy": "ddp"}
+
 
 def split_reference(workload: str) -> tuple[Path | None, str]:
     """The file and the name in it, for `file.py[:name]`; otherwise no file, and the registered name."""

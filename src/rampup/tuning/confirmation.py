@@ -12,12 +12,11 @@ from rampup.tuning.outcome import Verdict
 from rampup.tuning.prototype import Prototype, is_scored
 from rampup.tuning.reference import mean_and_noise
 from rampup.tuning.request import Request
+from rampup.tuning.search import CLOCK_SLACK
 from rampup.tuning.speedup import Speedup, first_reach, measure_speedup
 from rampup.tuning.timing import Pair, counted, prototype_runs, stretch_seconds
 from rampup.tuning.trials import Trials
 from rampup.tuning.verdict import FIRST_LOOK, LOOKS, Attainment, Comparison, attain, compare
-
-_SLACK = 1.5  # of a whole repeat's time limit over its expected time, as for the search's trials
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Confirmation:
         left = self._request.budget_seconds - self._trials.total_seconds
         seconds = min(run.seconds_at(1) for run in self._earlier) + stretch_seconds(prototype.seconds)
         if reference.load.disturbed and not winner.load.disturbed and FIRST_LOOK * prototype.seconds < left:
-            seconds = max(seconds, _SLACK * prototype.seconds)
+            seconds = max(seconds, CLOCK_SLACK * prototype.seconds)
         stretch = self._trials.train("timing", prototype.recipe, seed, f"Timing the prototype, seed {seed}", seconds)
         self._trials.say(f"  prototype, seed {seed}: {summary.stretch(stretch.result, reference)}")
         return stretch

@@ -8,16 +8,16 @@ from rampup.runs.identity import difference
 from rampup.runs.results import Description
 from rampup.runs.spec import RunSpec
 from rampup.tuning.outcome import Outcome
-from rampup.tuning.reference import asked_otherwise
+from rampup.tuning.trainable import Trainable
 from rampup.tuning.trial_folders import TrialFolders
 from rampup.tuning.trials import Runner, Trials, start
 from rampup.tuning.verdict import FIRST_LOOK
 
 
-def open_search(spec: RunSpec, folder: RunFolder, runner: Runner) -> tuple[Description, Trials]:
-    base, stored = spec.replace(hold_back=True), folder.path / "workload.json"
+def open_search(trainable: Trainable, folder: RunFolder, runner: Runner) -> tuple[Description, Trials]:
+    stored = folder.path / "workload.json"
     Outcome.read_if_sound(folder.outcome)  # One of a newer format must not be replaced.
-    earlier, workload = Description.read_if_sound(stored), _describe(base, folder, runner)
+    earlier, workload = Description.read_if_sound(stored), _describe(trainable, folder, runner)
     if workload.periods:
         raise InputError("scale needs one training run, and this workload has periods. Scale it without them.")
     if "valid" not in workload.rows:
@@ -30,22 +30,21 @@ def open_search(spec: RunSpec, folder: RunFolder, runner: Runner) -> tuple[Descr
     if earlier is None:
         workload.write(stored)
     elif change := difference(
-        earlier.identity.without_recipe() if misstated else earlier.identity, workload.identity, spec.same_code
+        earlier.identity.without_recipe() if misstated else earlier.identity, workload.identity, trainable.same_code
     ):
         raise InputError(f"Since the search in {folder.path} began, {change}. Undo that, or choose another --out.")
-    folders = TrialFolders(folder.path / "trials", partial(_is_usable, base, misstated))
-    return workload, Trials(folders, base, workload, runner)
+    folders = TrialFolders(folder.path / "trials", partial(_is_usable, trainable, misstated))
+    return workload, Trials(folders, trainable, workload, runner)
 
 
-def _describe(base: RunSpec, folder: RunFolder, runner: Runner) -> Description:
+def _describe(trainable: Trainable, folder: RunFolder, runner: Runner) -> Description:
     """Never answered from an earlier folder, so that a resume notices what has changed."""
     own = RunFolder(folder.path / "trials" / "workload")
     Description.read_if_sound(own.result)
-    seeds = [base.seed + offset for offset in range(FIRST_LOOK)]
-    start(own, base.replace(kind="describe", untrained_seeds=seeds), "Loading the workload", runner)
+    seeds = [trainable.seed + offset for offset in range(FIRST_LOOK)]
+    start(own, trainable.describing(seeds), "Loading the workload", runner)
     return Description.read(own.result)
 
 
-def _is_usable(base: RunSpec, misstated: bool, trial: RunSpec) -> bool:
-    """The results of format 1 do not say which options they had, so their specs must."""
-    return trial.format > 1 or not (misstated or asked_otherwise(base, trial))
+def _is_usable(trainable: Trainable, misstated: bool, trial: RunSpec) -> bool:
+    return not (misstated and trial.format == 1) and not trainable.asked_otherwise(trial)

@@ -23,7 +23,7 @@ class Prototype:
         self._request, self._trials, self.workload = request, trials, workload
         self.margin_given = workload.margin if request.margin is None else request.margin
         absolute_margin(self.margin_given, 1)
-        self.runs = read_references(request.references, request.spec, workload)
+        self.runs = read_references(request.references, request.trainable, workload)
         given = self.runs[0].result.recipe if self.runs else None
         self.recipe: Recipe = given or evaluated_often(workload.recipe)
         self._probed = self._probe(insist=False)
@@ -72,7 +72,7 @@ class Prototype:
         return next(seed for seed in itertools.count(first) if seed not in used)
 
     def next_seed(self, taken: Sequence[int]) -> int:
-        return self.unused_seed(self._request.spec.seed, taken)
+        return self.unused_seed(self._request.trainable.seed, taken)
 
     def add_run(self, taken: Sequence[int] = (), insist: bool = False) -> Run:
         """Runs it on a seed that nothing else has used."""

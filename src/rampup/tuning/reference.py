@@ -13,6 +13,7 @@ from rampup.runs.results import Description, Result
 from rampup.runs.spec import OBJECT, RunSpec, split_reference
 from rampup.tuning.clock import Run, held_up, read_events
 from rampup.tuning.load import Load
+from rampup.tuning.trainable import Trainable
 from rampup.wording import settings_text
 
 _POINTS_ON_CURVE = 8
@@ -24,13 +25,13 @@ def evaluated_often(prototype: Recipe) -> Recipe:
     return prototype.replace(eval_every=prototype.eval_every / 2**halvings)
 
 
-def read_references(paths: Sequence[Path], spec: RunSpec, workload: Description) -> list[Run]:
+def read_references(paths: Sequence[Path], ours: Trainable, workload: Description) -> list[Run]:
     """Finished `train` runs, each checked to be this very prototype on this data and this kind of machine."""
     runs: list[Run] = []
     for path in paths:
         folder = RunFolder(path)
         result, theirs = Result.read(folder.result), RunSpec.read(folder.spec)
-        if problem := _mismatch(result, theirs, spec, workload, runs[0].result if runs else result):
+        if problem := _mismatch(result, theirs, ours, workload, runs[0].result if runs else result):
             raise InputError(f"{path} cannot serve as a reference: {problem}. Leave it out, and it is run anew.")
         if any(run.result.seed == result.seed for run in runs):
             raise InputError(f"{path} repeats seed {result.seed}. Each reference needs a seed of its own.")
@@ -39,14 +40,14 @@ def read_references(paths: Sequence[Path], spec: RunSpec, workload: Description)
     return runs
 
 
-def _mismatch(run: Result, theirs: RunSpec, ours: RunSpec, workload: Description, first: Result) -> str | None:
+def _mismatch(run: Result, theirs: RunSpec, ours: Trainable, workload: Description, first: Result) -> str | None:
     if run.status != "completed" or not run.recipe or not run.machine or not first.recipe:
         return f"its status is {run.status!r}"
     if change := difference(run.identity.without_recipe(), workload.identity, ours.same_code):
         return f"since it ran, {change}"
-    if run.format == 1 and (asked := asked_otherwise(ours, theirs)):
+    if asked := ours.asked_otherwise(theirs):
         return f"it ran with {asked}"
-    is_own_code = ours.workload == OBJECT or split_reference(ours.workload)[0]
+    is_own_code = theirs.workload == OBJECT or split_reference(theirs.workload)[0]
     if run.format == 1 and is_own_code and not ours.same_code:
         return "it does not record its code (if that is unchanged, add --same-code)"
     if "test" not in run.metrics:
@@ -56,12 +57,6 @@ def _mismatch(run: Result, theirs: RunSpec, ours: RunSpec, workload: Description
     if (run.machine.device, run.machine.cores) != (workload.machine.device, workload.machine.cores):
         return f"it was timed on {run.machine.device} with {run.machine.cores} cores"
     return None
-
-
-def asked_otherwise(ours: RunSpec, theirs: RunSpec) -> str:
-    """How another spec's workload, options or initial weights differ, which a result of format 1 does not record."""
-    alike = ours.model_dump(include={"recipe", "settings", "seed", "auto_batch"})
-    return ours.conflict(theirs.replace(**alike))
 
 
 def warnings_about(given: Sequence[Result]) -> list[str]:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rampup.runs.spec import RunSpec
+from rampup.tuning.trainable import Trainable
 
 _SEARCH_SEEDS, _CONFIRM_SEEDS = 1000, 2000  # offsets from the run's seed
 
 
 @dataclass(frozen=True)
 class Request:
-    spec: RunSpec  # the prototype
+    trainable: Trainable
     command: str
     devices: int | None = None  # the most to use; by default all GPUs
     nodes: int = 1
@@ -24,8 +24,8 @@ class Request:
 
     @property
     def search_seeds(self) -> range:
-        return range(self.spec.seed + _SEARCH_SEEDS, self.spec.seed + _SEARCH_SEEDS + 4)
+        return range(self.trainable.seed + _SEARCH_SEEDS, self.trainable.seed + _SEARCH_SEEDS + 4)
 
     @property
     def first_confirming_seed(self) -> int:
-        return self.spec.seed + _CONFIRM_SEEDS
+        return self.trainable.seed + _CONFIRM_SEEDS

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from pathlib import Path
 from typing import Any
 
 from rampup.errors import InputError, RunError
@@ -22,7 +21,7 @@ from rampup.tuning.prototype import Prototype
 from rampup.tuning.reference import mean_and_noise, warnings_about
 from rampup.tuning.request import Request
 from rampup.tuning.run_warnings import warnings_of
-from rampup.tuning.search import Problem, Search
+from rampup.tuning.search import Candidate, Problem, Search
 from rampup.tuning.speedup import first_reach
 from rampup.tuning.timing import stretch_seconds
 from rampup.tuning.trials import Runner
@@ -59,7 +58,7 @@ class _Scaling:
 
     def __init__(self, request: Request, folder: RunFolder, runner: Runner) -> None:
         self._request, self._say = request, runner.say
-        self.workload, self._trials = open_search(request.spec, folder, runner)
+        self.workload, self._trials = open_search(request.trainable, folder, runner)
         _require_a_direction(request.target, self.workload)
         self._prototype = Prototype(request, self._trials, self.workload)
         if FIRST_LOOK * self._prototype.estimated_seconds > request.budget_seconds:
@@ -104,7 +103,7 @@ class _Scaling:
 
     def _search(self) -> Recipe | None:
         """Probes and searches. If other work disturbed the probes and then ended, it does both once more."""
-        aim, seed, began = self._aim(), self._request.spec.seed, self._trials.total_seconds
+        aim, seed, began = self._aim(), self._request.trainable.seed, self._trials.total_seconds
         speeds = self._probe(aim, seed)
         searched = not self._has_calmed(speeds, began)
         winner = self._explore(aim, speeds) if searched else None
@@ -140,12 +139,15 @@ class _Scaling:
         timing_seconds = stretch_seconds(prototype.seconds) if request.target is None else 0
         allowance = Allowance(request.budget_seconds, prototype.seconds, timing_seconds, lambda: trials.total_seconds)
 
-        def run(recipe: Recipe, seed: int, max_seconds: float) -> Result:
+        def try_out(recipe: Recipe, seed: int, max_seconds: float) -> Result:
             label = summary.trial_label(recipe, prototype.recipe, seed - request.search_seeds[0])
             trial = trials.try_out(recipe, seed, label, max_seconds)
             allowance.charge(trial, search.expected_seconds(recipe))
             self._say(f"  {label}: {summary.run(trial.result)}{summary.disturbance(trial.load)}")
             return trial.result
+
+        def try_round(candidates: list[Candidate]) -> list[Result]:
+            return [try_out(*candidate) for candidate in candidates]
 
         problem = Problem(
             prototype=prototype.recipe,
@@ -157,7 +159,7 @@ class _Scaling:
             hard_bar=request.target is not None,
             **aim,
         )
-        search: Search = Search(problem, run, lambda exploring: allowance.has_time(search.has_passed, exploring))
+        search: Search = Search(problem, try_round, lambda exploring: allowance.has_time(search.has_passed, exploring))
         winner = search.winner()
         self._searched |= search.results
         # Without a budget, a search that has found something ends by its time as a matter of course.
@@ -241,7 +243,7 @@ class _Scaling:
             prototype=self._prototype.recipe,
             search=[Trial.of(result) for result in self._searched.values()],
             profiles={"prototype": self._prototype.profile, **found.pop("profiles", {})},
-            name=Path(self._request.spec.workload).name,
+            name=self._request.trainable.name,
             workload=self.workload,
             command=self._request.command,
             **found,

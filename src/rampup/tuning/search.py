@@ -2,23 +2,36 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 from rampup.recipe import Recipe
-from rampup.recipe.scaling import scaled_betas
+from rampup.recipe.scaling import rounded
 from rampup.runs.results import Measurement, Result
-from rampup.runs.throughput import seconds_for
-from rampup.techniques.registry import at_batch_size
-from rampup.tuning.probe import knee
+from rampup.runs.throughput import knee, seconds_for
+from rampup.techniques.registry import all_techniques, at_batch_size, optimizer_of
+from rampup.techniques.technique import Settings, Technique
+from rampup.techniques.warmup import with_warmup_and_decay
+from rampup.tuning.probe import NEAR_PEAK
 
-WARMUP = 0.3  # Long warm-ups let large batches take higher rates. A short one is tried where that fails.
-_MIN_STEPS = 300  # for the first trial
-_MOVES = 8  # to strengthen a finalist
+# All are guesses.
+_FIRST_TRIAL_STEPS = 300  # at the least, or its batch is too large to learn anything
+_SHORT_TRIAL_STEPS = 100
 _SHORT_RUNS = (1 / 12, 1 / 5, 1 / 2)  # of the prototype's length
-_SHORTER, _LONGER = 0.7, 1.25
-_WORTHWHILE = 0.9  # A rival must promise to take at most this share of the time.
+_SHORTER, _LONGER, _MUCH_LONGER = 0.7, 1.25, 1.5  # factors on the epochs
+_FEWER_SAMPLES = 0.55  # the most that halving the batch can save
+_RATE_DOUBLINGS = 6
+_MOVES = 8  # to strengthen a finalist
+_RIVAL_SHARE = 0.9  # of the best time so far, which a rival must promise to beat
+CLOCK_SLACK = 1.5  # of a time limit over the expected time
+
+
+class Candidate(NamedTuple):
+    recipe: Recipe
+    seed: int
+    max_seconds: float
 
 
 @dataclass(frozen=True)
@@ -38,24 +51,24 @@ class Problem:
     @property
     def longest(self) -> float:
         """In epochs. Past this, a recipe needs a smaller batch and not more time."""
-        return 1.5 * max(self.epochs, self.prototype.epochs)
+        return _MUCH_LONGER * max(self.epochs, self.prototype.epochs)
 
 
 class Search:
     """A local search over complete schedules, since a decayed run shows its worth only at the end.
 
     Args:
-        run: `run(recipe, seed, max_seconds)` does one trial.
+        try_round: Is asked for a round of candidates, which may run side by side, and tells their results in order.
         may_go_on: `may_go_on(exploring)` says whether there is time for another; `exploring` is false for the finalist.
     """
 
     def __init__(
-        self, problem: Problem, run: Callable[[Recipe, int, float], Result], may_go_on: Callable[[bool], bool]
+        self, problem: Problem, try_round: Callable[[list[Candidate]], list[Result]], may_go_on: Callable[[bool], bool]
     ) -> None:
-        self._problem, self._run, self._may_go_on = problem, run, may_go_on
+        self._problem, self._try_round, self._may_go_on = problem, try_round, may_go_on
         self._speeds = {each.settings["batch_size"]: each for each in problem.speeds}
         self._bar, self._floor = problem.direction * problem.bar, problem.direction * problem.floor
-        self._pinned: dict[str, Any] = {}
+        self._pinned: Settings = {}
         self.results: dict[tuple[Recipe, int], Result] = {}
 
     @property
@@ -70,44 +83,65 @@ class Search:
         for factor in (2, 0.5):
             while rival := self._at_another_batch(best, factor):
                 best = self._shortened(rival)
+        for technique in all_techniques():
+            if not technique.is_remedy and (rival := self._with_rival_technique(technique, best)):
+                best = self._shortened(rival)
         return self._checked(best)
 
     def _first_to_pass(self) -> Recipe | None:
         """Starts at the knee of the throughput curve, and goes down to smaller batches until quality holds."""
         problem = self._problem
-        epochs = problem.epochs
-        roomy = [each for size, each in self._speeds.items() if size * _MIN_STEPS <= epochs * problem.rows]
-        start = knee(roomy or list(problem.speeds[:1])).settings["batch_size"]
-        sizes = [size for size in reversed(self._speeds) if size <= start]
-        recipe = self._moved(self._scheduled(problem.prototype), start)
-        if self.expected_seconds(recipe.replace(epochs=epochs)) > problem.seconds / 3:
+        samples = problem.epochs * problem.rows
+        roomy = [each for size, each in self._speeds.items() if size * _FIRST_TRIAL_STEPS <= samples]
+        start = knee(roomy or problem.speeds[:1], NEAR_PEAK).settings["batch_size"]
+        scheduled = with_warmup_and_decay(problem.prototype, problem.own_schedule)
+        recipe = self._moved(scheduled.replace(max_steps=None, target=None, patience=None), start)
+
+        if self.expected_seconds(recipe.replace(epochs=problem.epochs)) > problem.seconds / 3:
             # Faster steps gain little here, so the gain must come from fewer, and short trials find the rate cheaply.
-            for short in [epochs * each for each in _SHORT_RUNS if epochs * each * problem.rows >= 100 * start]:
-                if self._passes(recipe := self._with_best_rate(recipe.replace(epochs=_rounded(short)))):
-                    return recipe
+            for share in _SHORT_RUNS:
+                if problem.epochs * share * problem.rows >= _SHORT_TRIAL_STEPS * start:
+                    recipe = self._with_best_rate(recipe.replace(epochs=rounded(problem.epochs * share)))
+                    if self._passes(recipe):
+                        return recipe
+
+        sizes = [size for size in reversed(self._speeds) if size <= start]
         for size in sizes[:-1:2] + sizes[-1:]:
-            recipe = self._with_best_rate(self._moved(recipe, size).replace(epochs=_rounded(epochs)))
-            for remedy in self._remedies() if size == start else [self._lengthened]:
-                if self._passes(recipe):
-                    break
-                recipe = max(recipe, remedy(recipe), key=self._score)
+            recipe = self._with_best_rate(self._moved(recipe, size).replace(epochs=rounded(problem.epochs)))
+            recipe = self._remedied(recipe, self._remedies() if size == start else [self._lengthened])
             if self._passes(recipe):
                 return recipe
         return None
 
-    def _remedies(self) -> Iterator[Callable[[Recipe], Recipe]]:
-        """What to try, in turn, where a large batch falls short at every rate."""
-        prototype = self._problem.prototype
-        yield self._lengthened
-        yield self._without_approximations
-        yield lambda recipe: recipe.replace(warmup=0.05)
-        if prototype.optimizer in ("adam", "adamw"):
-            yield lambda recipe: recipe.replace(betas=(recipe.betas[0], _betas_at(recipe.batch_size, prototype)[1]))
-        yield lambda recipe: self._with_best_rate(layerwise(recipe))
+    def _remedies(self) -> list[Callable[[Recipe], Recipe]]:
+        """Lists what to try, in turn, where a large batch falls short at every rate."""
+        techniques = [partial(self._with_remedy, each) for each in all_techniques() if each.is_remedy]
+        return [self._lengthened, self._without_approximations, *techniques]
+
+    def _remedied(self, recipe: Recipe, remedies: Sequence[Callable[[Recipe], Recipe]]) -> Recipe:
+        """Keeps each remedy that helps, until the recipe passes."""
+        for remedy in remedies:
+            if self._passes(recipe):
+                break
+            recipe = max(recipe, remedy(recipe), key=self._score)
+        return recipe
+
+    def _with_remedy(self, technique: Technique, recipe: Recipe) -> Recipe:
+        changed = technique.start_from(recipe, self._problem.prototype) or recipe
+        return changed if changed.optimizer == recipe.optimizer else self._with_best_rate(changed)
+
+    def _with_rival_technique(self, technique: Technique, best: Recipe) -> Recipe | None:
+        """Gives a recipe with the technique, if one passes in fewer epochs than `best`."""
+        shorter = best.replace(epochs=rounded(best.epochs * _SHORTER))
+        if (rival := technique.start_from(shorter, self._problem.prototype)) is None:
+            return None
+        rival = self._with_best_rate(rival)
+        return rival if self._passes(rival) else None
 
     def _without_approximations(self, recipe: Recipe) -> Recipe:
-        """If half precision or sparse updates clearly cost quality, they stay off at every other batch size too."""
-        exact = {"precision": self._problem.prototype.precision, "sparse": self._problem.prototype.sparse}
+        """If the cheaper steps that change the mathematics clearly cost quality, they stay off at any batch size."""
+        keys = [key for technique in all_techniques() if not technique.keeps_mathematics for key in technique.keys]
+        exact = {key: getattr(self._problem.prototype, key) for key in keys}
         rival = recipe.replace(**exact)
         if self._passes(rival) or self._score(rival) > self._score(recipe) + 2 * (self._bar - self._floor):
             self._pinned = exact
@@ -115,15 +149,15 @@ class Search:
         return recipe
 
     def _lengthened(self, recipe: Recipe) -> Recipe:
-        return recipe.replace(epochs=_rounded(min(self._problem.longest, 1.5 * recipe.epochs)))
+        return recipe.replace(epochs=rounded(min(self._problem.longest, _MUCH_LONGER * recipe.epochs)))
 
     def _shortened(self, recipe: Recipe) -> Recipe:
         while recipe.epochs * self._problem.rows * _SHORTER >= recipe.batch_size:
-            shorter = recipe.replace(epochs=_rounded(recipe.epochs * _SHORTER))
-            if self.expected_seconds(shorter) > _WORTHWHILE * self.expected_seconds(recipe):
+            shorter = recipe.replace(epochs=rounded(recipe.epochs * _SHORTER))
+            if self.expected_seconds(shorter) > _RIVAL_SHARE * self.expected_seconds(recipe):
                 break
             if not self._passes(shorter := self._with_best_rate(shorter)):
-                between = shorter.replace(epochs=_rounded(recipe.epochs * math.sqrt(_SHORTER)))
+                between = shorter.replace(epochs=rounded(recipe.epochs * math.sqrt(_SHORTER)))
                 return between if self._passes(between) else recipe
             recipe = shorter
         return recipe
@@ -134,23 +168,23 @@ class Search:
         if size not in self._speeds:
             return None
         speed = self._speeds[size]
-        seconds = _WORTHWHILE * self.expected_seconds(best) - speed.startup_seconds
+        seconds = _RIVAL_SHARE * self.expected_seconds(best) - speed.startup_seconds
         epochs = seconds * speed.samples_per_second / self._problem.rows
         # A larger batch does not learn from fewer samples, and a smaller one not from far fewer.
-        if epochs < best.epochs * (1 if factor > 1 else 0.55):
+        if epochs < best.epochs * (1 if factor > 1 else _FEWER_SAMPLES):
             return None
         epochs = min(epochs, self._problem.longest)
-        rival = self._with_best_rate(self._moved(best, size).replace(epochs=_rounded(epochs)))
+        rival = self._with_best_rate(self._moved(best, size).replace(epochs=rounded(epochs)))
         return rival if self._passes(rival) else None
 
     def _with_best_rate(self, recipe: Recipe) -> Recipe:
         """Doubles or halves the rate while that helps, and stops as soon as a trial passes."""
         start = recipe
         for factor in (2.0, 0.5):
-            for _ in range(6):
+            for _ in range(_RATE_DOUBLINGS):
                 if self._passes(recipe):
                     return recipe
-                rival = recipe.replace(lr=_rounded(recipe.lr * factor))
+                rival = recipe.replace(lr=rounded(recipe.lr * factor))
                 if self._score(recipe) == -math.inf:  # Only a divergence is the rate's fault, and the way out is down.
                     if factor > 1 or not self._diverged(recipe):
                         break
@@ -171,9 +205,9 @@ class Search:
         for move in range(_MOVES):
             if scores[recipe] >= self._bar:
                 return recipe
-            longer = recipe.replace(epochs=_rounded(recipe.epochs * _LONGER))
+            longer = recipe.replace(epochs=rounded(recipe.epochs * _LONGER))
             rival = longer if lengthen and longer.epochs <= self._problem.longest else self._gentler(recipe, move)
-            if self.expected_seconds(rival) > _WORTHWHILE * self._problem.seconds:
+            if self.expected_seconds(rival) > _RIVAL_SHARE * self._problem.seconds:
                 break
             scores[rival] = self._on_other_seeds(rival)
             helped = scores[rival] - scores[recipe] > (self._bar - scores[recipe]) / 3
@@ -202,7 +236,7 @@ class Search:
         epochs = recipe.epochs * max(1, self._problem.epochs / recipe.epochs) ** max(part, (move / (_MOVES - 1)) ** 2)
         same = recipe.optimizer == prototype.optimizer
         lr = recipe.lr * (prototype.peak_lr / recipe.lr) ** part if same else recipe.lr / 2
-        return moved.replace(lr=_rounded(lr), epochs=_rounded(epochs))
+        return moved.replace(lr=rounded(lr), epochs=rounded(epochs))
 
     def _diverged(self, recipe: Recipe) -> bool:
         run = self.results.get((recipe, self._problem.seeds[0]))
@@ -218,9 +252,9 @@ class Search:
             passed = [run.seconds for run in self.results.values() if self._quality(run) >= self._floor]
             if not self._may_go_on(not finalist):
                 return -math.inf
-            # A trial that has outlasted the best so far cannot win. The slack is for a noisy clock.
+            # A trial that has outlasted the best so far cannot win.
             limit = self._problem.seconds if finalist else min([self._problem.seconds, *passed])
-            self.results[key] = self._run(*key, 1.5 * limit + 1)
+            (self.results[key],) = self._try_round([Candidate(*key, CLOCK_SLACK * limit + 1)])
         return self._quality(self.results[key])
 
     def _quality(self, run: Result) -> float:
@@ -229,39 +263,11 @@ class Search:
     def expected_seconds(self, recipe: Recipe) -> float:
         return seconds_for(self._speeds[recipe.batch_size], recipe.epochs * self._problem.rows)
 
-    def _scheduled(self, recipe: Recipe) -> Recipe:
-        return with_schedule(recipe, self._problem.own_schedule).replace(max_steps=None, target=None, patience=None)
-
     def _moved(self, recipe: Recipe, size: int) -> Recipe:
         """`recipe` at a batch size, with the settings that were fastest there."""
         prototype = self._problem.prototype
         unset = {key: getattr(prototype, key) for each in self._speeds.values() for key in each.settings}
         moved = at_batch_size(recipe, size)
-        if recipe.optimizer in ("adam", "adamw"):
-            moved = moved.replace(betas=(_betas_at(size, prototype)[0], recipe.betas[1]))
-        return moved.replace(**unset | self._speeds[size].settings | self._pinned, lr=_rounded(moved.lr))
-
-
-def with_schedule(recipe: Recipe, own_schedule: bool) -> Recipe:
-    """Adds warm-up, and decay unless the prototype or the workload brings its own."""
-    if own_schedule:
-        return recipe.replace(warmup=max(recipe.warmup, 0.1))
-    return recipe.replace(warmup=WARMUP, decay="linear" if recipe.decay == "none" else recipe.decay)
-
-
-def layerwise(recipe: Recipe) -> Recipe:
-    """LARS in place of SGD, or LAMB in place of Adam, at a first guess of a rate. Any other optimizer stays."""
-    if recipe.optimizer == "sgd":
-        return recipe.replace(optimizer="lars", momentum=0.9, trust=_rounded(0.005 / recipe.peak_lr))
-    return recipe.replace(optimizer="lamb", lr=0.04) if recipe.optimizer in ("adam", "adamw") else recipe
-
-
-def _betas_at(batch_size: int, prototype: Recipe) -> tuple[float, float]:
-    """Scaled with the batch, but no further than to where the averages still smooth anything."""
-    first, second = scaled_betas(prototype.betas, batch_size / prototype.batch_size)
-    return round(max(first, min(0.7, prototype.betas[0])), 6), round(max(second, min(0.9, prototype.betas[1])), 6)
-
-
-def _rounded(value: float) -> float:
-    """To figures that a person would write, on a grid that doubling and halving stay on."""
-    return float(f"{value:.3g}")
+        if optimizer := optimizer_of(recipe):
+            moved = moved.replace(**optimizer.follow_batch(moved, prototype))
+        return moved.replace(**unset | self._speeds[size].settings | self._pinned, lr=rounded(moved.lr))

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from rampup.errors import InputError, OutOfMemoryError, RunError
 from rampup.launch.slurm.steps import PYTHON_VARIABLE
@@ -20,6 +20,7 @@ from rampup.tuning.blame import Blame, blame, is_in_doubt
 from rampup.tuning.clock import Run, held_up, read_events
 from rampup.tuning.load import DISTURBED, Load, Meter
 from rampup.tuning.patience import Patience
+from rampup.tuning.trainable import Trainable
 from rampup.tuning.trial_folders import MARKER, Finished, Stage, Task, TrialFolders
 
 # All are guesses.
@@ -73,8 +74,8 @@ class Trials:
     a disturbed trial was measured again is stored with it, so that a resume decides alike.
     """
 
-    def __init__(self, folders: TrialFolders, base: RunSpec, workload: Description, runner: Runner) -> None:
-        self._folders, self._base, self._workload, self._runner = folders, base, workload, runner
+    def __init__(self, folders: TrialFolders, trainable: Trainable, workload: Description, runner: Runner) -> None:
+        self._folders, self._trainable, self._workload, self._runner = folders, trainable, workload, runner
         self.say = runner.say
         self.patience = Patience(0, 0, runner.say)
         self.latest_load = Load()  # of the trial that was last asked for
@@ -102,7 +103,7 @@ class Trials:
         **options: Any,
     ) -> Probed:
         """With `insist`, a disturbed probe is made again as far as patience allows."""
-        trial = self._trial(Task(stage, self._spec(recipe, kind="probe", variants=variants, **options), label))
+        trial = self._trial(Task(stage, self._trainable.probing(recipe, variants, **options), label))
         trial = self._calmest(trial) if insist else trial
         measurements = list(trial.record.measurements) if isinstance(trial.record, Probe) else []
         if (error := trial.finished.error) and len(measurements) < len(variants):
@@ -143,12 +144,8 @@ class Trials:
         self, stage: Stage, recipe: Recipe, seed: int, label: str, max_seconds: float | None, turn: int = 1
     ) -> Task:
         """The search's runs are never scored on the test rows."""
-        score = "valid" if stage in ("search", "timing") else "test"
-        return Task(stage, self._spec(recipe, seed=seed, score=score, max_seconds=max_seconds), label, turn)
-
-    def _spec(self, recipe: Recipe, **changes: Any) -> RunSpec:
-        exactly = {"kind": "train", "recipe": recipe.model_dump(), "as_declared": False, "settings": {}}
-        return self._base.replace(**exactly | changes)
+        score: Literal["valid", "test"] = "valid" if stage in ("search", "timing") else "test"
+        return Task(stage, self._trainable.training(recipe, seed, score, max_seconds), label, turn)
 
     def _calmest(self, trial: _Trial) -> _Trial:
         turns = [trial]
@@ -244,14 +241,15 @@ class Trials:
         return error or (None if record else RunError(f"Cannot read {folder.result} after the run.")), record
 
     def _prototype_runs(self, folder: RunFolder) -> bool:
-        spec = self._spec(self._workload.recipe.replace(max_steps=2), score="valid")
+        two_steps = self._workload.recipe.replace(max_steps=2)
+        spec = self._trainable.training(two_steps, self._trainable.seed, "valid", None)
         return self._attempt(folder, spec, "Checking that the prototype still runs")[0] is None
 
     def _change(self, record: Result | Probe | None) -> str | None:
         if record is None:
             return None
         ours, theirs = self._workload.identity.without_recipe(), record.identity.without_recipe()
-        return difference(ours, theirs, self._base.same_code)
+        return difference(ours, theirs, self._trainable.same_code)
 
     def _load(self, here: Load, folder: RunFolder, spec: RunSpec, record: Result | Probe | None) -> Load:
         """The cores say nothing of other nodes or of a GPU, but the run's own pace may.

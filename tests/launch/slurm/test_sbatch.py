@@ -11,13 +11,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rampup import InputError
-from rampup.api import submitting
+from rampup.api.submit import prepare
 from rampup.distributed.allocation import host_names, require_consistent_tasks
 from rampup.distributed.rendezvous import find_rendezvous
 from rampup.launch.sites import load_site
 from rampup.launch.slurm import queue
 from rampup.launch.slurm.sbatch import Container, JobRequest, batch_script
 from rampup.launch.slurm.steps import run_step
+from rampup.launch.slurm.submit import Submission
 from rampup.report.live import Display
 from rampup.runs.folder import RunFolder
 from rampup.world import World
@@ -102,9 +103,7 @@ def test_one_task_in_all_but_two_per_node_names_both_settings(monkeypatch):
 
 
 def planned(**asked):
-    return submitting.plan(
-        submitting.Submission(**{"words": ["doctor"], "site": "jureca", "account": "p"} | asked), Display(True)
-    )[1]
+    return prepare(Submission(**{"words": ["doctor"], "site": "jureca", "account": "p"} | asked), Display(True))[1]
 
 
 @pytest.mark.parametrize(

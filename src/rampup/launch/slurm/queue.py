@@ -2,7 +2,9 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +41,7 @@ _INHERITED = (
 )
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _SITE_SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE")
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 20  # between questions, which burden a shared controller
 
 
 class Job(Stored):
@@ -149,3 +152,19 @@ def _past_state(job: Job) -> State:
             ).split()[0]
         )
     return State(state="ENDED", detail="cancelled, or out of time")
+
+
+def follow(job: Job, show: Callable[[str], object], from_start: bool, stop: threading.Event | None = None) -> State:
+    """Shows the log as it grows, through any requeues, until the job has ended or `stop` is set."""
+    position = 0 if from_start or not job.log.exists() else job.log.stat().st_size
+    pause, ask_at, stop = _FIRST_PAUSE_SECONDS, 0.0, stop or threading.Event()
+    while True:
+        if time.monotonic() >= ask_at:
+            state, pause = states([job])[0], min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
+            ask_at = time.monotonic() + pause
+        with suppress(OSError), job.log.open("rb") as log:
+            log.seek(position)
+            show(log.read().decode(errors="replace"))
+            position = log.tell()
+        if state.ended or stop.wait(0.5):
+            return state

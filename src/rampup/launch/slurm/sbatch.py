@@ -161,4 +161,5 @@ def _python(job: JobRequest) -> list[str]:
         options = {"image": container.image, "mounts": mounts, "workdir": job.working_folder}
         return [*(f"--container-{name}={value}" for name, value in options.items()), "python"]
     places = ["--bind", ",".join(container.mounts), "--pwd", job.working_folder]
-    return ["apptainer", "exec", *["--nv"] * bool(job.gpus_per_node), *places, container.image, "python"]
+    gpus = ["--nv"] if job.gpus_per_node else []
+    return ["apptainer", "exec", *gpus, *places, container.image, "python"]

@@ -5,12 +5,12 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 
 from rampup.distributed.allocation import allocated_nodes
 from rampup.errors import InputError, RunError
 from rampup.faults.root_cause import first_failure
 from rampup.faults.signals import stop_requests
+from rampup.launch.supervisor import relay, supervise
 from rampup.runs.folder import RunFolder
 from rampup.world import number
 
@@ -40,12 +40,8 @@ def run_step(folder: RunFolder, nodes: int, devices: int) -> bool:
             step = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         except (FileNotFoundError, PermissionError):
             raise InputError("srun is not on the PATH, or cannot be run, so no other node can be reached.") from None
-        passed_on = 0
-        while step.poll() is None:
-            if len(requests) > passed_on:  # srun passes USR1 on to its tasks, but kills them on TERM.
-                step.send_signal(signal.SIGTERM if requests.count(signal.SIGINT) > 1 else signal.SIGUSR1)
-                passed_on = len(requests)
-            time.sleep(0.05)
+        # srun passes USR1 on to its tasks, but kills them on TERM.
+        supervise([step], signals=relay(requests, usual=signal.SIGUSR1, impatient=signal.SIGTERM))
         if step.returncode and requests:
             raise KeyboardInterrupt
         if step.returncode:

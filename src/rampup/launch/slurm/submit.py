@@ -1,36 +1,27 @@
-"""`submit` and `jobs`."""
+"""From what the user asks and what the site offers to a Slurm job, and into the queue."""
 
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from rampup.api.commands import description_of
-from rampup.api.runner import Runner
 from rampup.disk import expanded
 from rampup.durations import parse_duration
 from rampup.errors import InputError
 from rampup.launch.sites import Site, load_site
 from rampup.launch.slurm import queue
 from rampup.launch.slurm.sbatch import Container, JobRequest, batch_script
-from rampup.readers.cache import cache_folders
-from rampup.report.live import Display
 from rampup.runs.files import write_text, writing
 from rampup.runs.folder import RunFolder, default_path, require_free
-from rampup.runs.identity import difference
-from rampup.runs.results import Result
 from rampup.runs.spec import RunSpec, split_reference
 from rampup.secrets import hidden
 from rampup.wording import duration
 
-_USUAL_SECONDS = 3600
-_POLL_SECONDS = (1, 20)  # at first, and at most
-ON_ONE_CPU = {"devices": 1, "nodes": 1, "precision": "fp32", "compile": False, "cuda_graphs": False, "strategy": "ddp"}
+_USUAL_SECONDS = 3600  # a job's time, unless the user or a limit says otherwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,35 +47,24 @@ class Submission:
     container: str | None = None
     container_runtime: Literal["pyxis", "apptainer"] | None = None
     mounts: Sequence[str] = ()
-    load: bool = True
 
 
-def use_cache_of(site: str) -> None:
-    """So that data is fetched and prepared here into the folder in which the job will look for it."""
-    if folder := load_site(site).environment.get("RAMPUP_DATA"):
-        os.environ["RAMPUP_DATA"] = str(folder)
-
-
-def plan(asked: Submission, display: Display) -> tuple[JobRequest, str]:
-    """The job and its script, once everything has been checked that can be without Slurm."""
+def plan(asked: Submission, caches: Sequence[Path], say: Callable[[str], None]) -> tuple[JobRequest, str]:
+    """Gives the job and its script, once all is checked that can be without Slurm. A container gets the `caches`."""
     site, spec, verb = load_site(asked.site), asked.spec, asked.words[0]
     if asked.resume and asked.out is None:
         raise InputError("--resume needs --out, the folder of the run to continue.")
     out = asked.out or default_path(spec.workload if spec else asked.script or "cluster", verb)
     folder = RunFolder(expanded(out).absolute())
     offered = queue.find_partition(partition := _partition(asked, site))
-    seconds, (tasks, gpus) = _seconds(asked, site, offered), _devices(asked, site, offered, display)
+    seconds = _seconds(asked, site, offered)
+    tasks, gpus = _devices(asked, site, offered, say)
     nodes = asked.nodes or (spec.nodes if spec else 1)
-    if spec and spec.settings.get("strategy") == "dp" and tasks * nodes > 1:
-        raise InputError("strategy=dp is one process, and a job has one for each device. Run it inside `salloc`.")
-    for name, count in {"nodes": nodes, "devices": tasks}.items():
-        if spec and (asked_for := spec.settings.get(name, count)) != count:
-            raise InputError(f"submit has --{name} {count} and its command {asked_for}. Keep the first.")
-    cores = asked.cores or (site.cores_per_node and max(1, site.cores_per_node // max(tasks, site.gpus_per_node or 1)))
-    if cores and site.cores_per_node and cores * tasks > site.cores_per_node:
-        raise InputError(f"{tasks} tasks of {cores} core(s) do not fit a node of {site.cores_per_node}. Ask for fewer.")
-    container = _container(asked, site, folder)
-    cache = {"RAMPUP_DATA": str(cache_folders()[0])} if container else {}
+    if spec:
+        _require_agreement(spec, tasks, nodes)
+    cores = _cores(asked, site, tasks)
+    container = _container(asked, site, folder, caches)
+    cache = {"RAMPUP_DATA": str(caches[0])} if container else {}
     job = JobRequest(
         name=asked.name if asked.name is not None else re.sub(r"[^\w.-]+", "-", folder.path.name),
         words=_words(asked, folder, tasks, nodes),
@@ -109,24 +89,7 @@ def plan(asked: Submission, display: Display) -> tuple[JobRequest, str]:
     require_free(folder, spec, asked.resume)
     if asked.script and asked.script.endswith(".py") and container is None and not Path(asked.script).is_file():
         raise InputError(f"The script {asked.script!r} does not exist. Check the path.")
-    if spec and asked.load and container is None:
-        _load(spec, folder, display)
     return job, script
-
-
-def _load(spec: RunSpec, folder: RunFolder, display: Display) -> None:
-    """Finds before the wait what the job would refuse. It also fetches and prepares the data, for offline nodes."""
-    with closing(runner := Runner(spec.workload, display)):
-        found = description_of(spec.replace(settings=spec.settings | ON_ONE_CPU, auto_batch=False), runner)
-    display.say(f"The workload loads: {found.rows['train']:,} training rows, {found.parameters:,} parameters.")
-    earlier = Result.read_if_sound(folder.result)
-    if earlier is None or earlier.identity.recipe is None:
-        return
-    then = earlier.identity.model_copy(update={"recipe": earlier.identity.recipe.replace(**ON_ONE_CPU)})
-    stored = RunSpec.read_if_sound(folder.spec)
-    is_the_recipe_known = not spec.auto_batch and not (stored and stored.kept)
-    if change := difference(then if is_the_recipe_known else then.without_recipe(), found.identity, spec.same_code):
-        raise InputError(f"The run in {folder.path} cannot go on, since {change}. Resume it as it was.")
 
 
 def submit(job: JobRequest, script: str) -> queue.Job:
@@ -146,44 +109,22 @@ def submit(job: JobRequest, script: str) -> queue.Job:
     return queued
 
 
-def follow(job: queue.Job, show: Callable[[str], object], from_start: bool) -> queue.State:
-    """Shows the log as it grows, through any requeues, until the job has ended."""
-    position = 0 if from_start or not job.log.exists() else job.log.stat().st_size
-    pause, ask_at = float(_POLL_SECONDS[0]), 0.0
-    while True:
-        if time.monotonic() >= ask_at:
-            state, pause = queue.states([job])[0], min(1.1 * pause, _POLL_SECONDS[1])
-            ask_at = time.monotonic() + pause
-        with suppress(OSError), job.log.open("rb") as log:
-            log.seek(position)
-            show(log.read().decode(errors="replace"))
-            position = log.tell()
-        if state.ended:
-            return state
-        time.sleep(0.5)
+def _require_agreement(spec: RunSpec, tasks: int, nodes: int) -> None:
+    if spec.settings.get("strategy") == "dp" and tasks * nodes > 1:
+        raise InputError("strategy=dp is one process, and a job has one for each device. Run it inside `salloc`.")
+    for name, count in {"nodes": nodes, "devices": tasks}.items():
+        if (in_command := spec.settings.get(name, count)) != count:
+            raise InputError(f"submit has --{name} {count} and its command {in_command}. Keep the first.")
 
 
-def find_job(number: int | None) -> queue.Job:
-    """The newest, if no number is given."""
-    jobs = [job for job in queue.remembered() if number in (None, job.id)]
-    if not jobs:
-        raise InputError(f"rampup has submitted no job{f' {number}' if number is not None else ''}. See `rampup jobs`.")
-    return jobs[-1]
-
-
-def list_jobs(most: int | None) -> list[dict[str, Any]]:
-    jobs = queue.remembered()[-(most or 0) :]
-    return [
-        job.model_dump(exclude={"format"}) | state.model_dump(exclude={"format"})
-        for job, state in zip(jobs, queue.states(jobs), strict=True)
-    ]
-
-
-def cancel(job: queue.Job) -> queue.State:
-    """Returns the state that it was in."""
-    if not (state := queue.states([job])[0]).ended:
-        queue.slurm("scancel", str(job.id))
-    return state
+def _cores(asked: Submission, site: Site, tasks: int) -> int | None:
+    """Gives each task's cores. By default those are one GPU's share of the node."""
+    if not site.cores_per_node:
+        return asked.cores
+    cores = asked.cores or max(1, site.cores_per_node // max(tasks, site.gpus_per_node or 1))
+    if cores * tasks > site.cores_per_node:
+        raise InputError(f"{tasks} tasks of {cores} core(s) do not fit a node of {site.cores_per_node}. Ask for fewer.")
+    return cores
 
 
 def _partition(asked: Submission, site: Site) -> str | None:
@@ -220,7 +161,9 @@ def _parse_time(text: str) -> int:
     return seconds or round(parse_duration(0, "time"))
 
 
-def _devices(asked: Submission, site: Site, offered: queue.Partition | None, display: Display) -> tuple[int, int]:
+def _devices(
+    asked: Submission, site: Site, offered: queue.Partition | None, say: Callable[[str], None]
+) -> tuple[int, int]:
     """The tasks and the GPUs of each node."""
     in_recipe = asked.spec.devices if asked.spec and asked.spec.devices > 1 else None
     tasks = asked.devices or in_recipe or asked.gpus or site.gpus_per_node or 1
@@ -232,7 +175,7 @@ def _devices(asked: Submission, site: Site, offered: queue.Partition | None, dis
         gpus = tasks if offered and offered.has_gpus else 0
         if not gpus:
             reason = "the partition has none" if offered else "Slurm cannot be asked from here"
-            display.say(f"The job asks for no GPU, since {reason}. To ask for some, use --gpus N.")
+            say(f"The job asks for no GPU, since {reason}. To ask for some, use --gpus N.")
     if site.gpus_per_node and max(gpus, tasks if gpus else 0) > site.gpus_per_node:
         raise InputError(
             f"A node at {asked.site} has {site.gpus_per_node} GPU(s). Ask for fewer devices and more --nodes."
@@ -253,7 +196,7 @@ def _account(asked: Submission, site: Site) -> str | None:
     return account
 
 
-def _container(asked: Submission, site: Site, folder: RunFolder) -> Container | None:
+def _container(asked: Submission, site: Site, folder: RunFolder, caches: Sequence[Path]) -> Container | None:
     """It sees the working folder, the run, the cache and whatever the command names, at their own paths."""
     if not (image := asked.container or site.container):
         return None
@@ -270,7 +213,7 @@ def _container(asked: Submission, site: Site, folder: RunFolder) -> Container | 
             raise InputError(f"The folder {mount} to mount does not exist. Check the path.")
     needed = [
         folder.path,
-        *filter(Path.exists, cache_folders()),
+        *filter(Path.exists, caches),
         *(_nearest_folder(Path(each)) for each in named if each),
     ]
     paths = {Path.cwd(), *given, *needed}
@@ -284,7 +227,11 @@ def _nearest_folder(path: Path) -> Path:
 
 def _words(asked: Submission, folder: RunFolder, tasks: int, nodes: int) -> list[str]:
     """A requeued job continues in the same folder. Of a flag that is given twice, the last counts."""
-    more = ["--out", str(folder.path), *["--resume"] * (not asked.resume)] if asked.spec else []
+    more = []
+    if asked.spec:
+        more += ["--out", str(folder.path)]
+    if asked.spec and not asked.resume:
+        more += ["--resume"]
     if asked.words[0] == "scale" or (asked.spec and tasks * nodes == 1):
         more += ["--devices", str(tasks), "--nodes", str(nodes)]
     return [*asked.words, *more]

@@ -1,27 +1,20 @@
-"""`run` and `doctor`."""
+"""`rampup doctor`."""
 
 import json
 import os
 import shutil
-import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from rampup.api.runner import Runner
-from rampup.distributed.allocation import allocated_nodes, require_consistent_tasks
+from rampup.distributed.allocation import allocated_nodes
 from rampup.distributed.group import Group
-from rampup.distributed.rendezvous import find_rendezvous, local_rendezvous
-from rampup.errors import InputError
-from rampup.launch.horovod import lacks_gloo, mpiexec_for, uses_horovod
 from rampup.launch.local import require_devices
-from rampup.launch.script import run_script, runnable
 from rampup.report.live import Display
 from rampup.runs.results import Examination
 from rampup.runs.spec import RunSpec
-from rampup.world import World
 
 _LAUNCH_VARIABLES = (
     *("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURM_NTASKS_PER_NODE"),
@@ -29,31 +22,6 @@ _LAUNCH_VARIABLES = (
     *("GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS", "RAMPUP_HOST_SUFFIX", "RAMPUP_DATA"),
 )
 _PROGRAMS = ("sbatch", "srun", "mpirun", "nvidia-smi", "apptainer", "enroot")
-
-
-def run(command: Sequence[str], devices: int | None) -> tuple[int, str]:
-    """The exit status of the first rank that failed, or 0, and a sentence about it."""
-    world, command = World.launched(), runnable(command)
-    if world.launcher in (None, "srun"):
-        require_consistent_tasks()
-    horovod = uses_horovod(command)
-    if through_mpi := horovod and "HOROVOD_CONTROLLER" not in os.environ and lacks_gloo(command[0]):
-        os.environ.update(HOROVOD_CONTROLLER="mpi", HOROVOD_CPU_OPERATIONS="mpi")
-    for_horovod = horovod and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "mpi"
-    if world.size == 1:
-        require_devices(size := 1 if devices is None else devices)
-        if through_mpi and size > 1:
-            mpiexec = mpiexec_for(command[0])
-            os.execv(mpiexec, [mpiexec, "-n", str(size), sys.executable, "-m", "rampup", "run", "--", *command])
-        return run_script(
-            command, [World(rank, size, rank) for rank in range(size)], local_rendezvous(size), for_horovod
-        )
-    rendezvous = find_rendezvous(world)
-    if devices not in (None, here := rendezvous.hosts.count(rendezvous.hosts[world.rank])):
-        raise InputError(
-            f"{world.launcher} started {here} task(s) on this node, but --devices is {devices}. Leave it out."
-        )
-    return run_script(command, [world], rendezvous, for_horovod)
 
 
 def doctor(devices: int | None, nodes: int | None) -> dict[str, Any]:
@@ -66,11 +34,10 @@ def doctor(devices: int | None, nodes: int | None) -> dict[str, Any]:
         spec = group.agreed(lambda: RunSpec(kind="doctor", workload="doctor", settings=settings))
         parent = "." if spec.nodes > 1 else None  # Other nodes must see it.
         with group.claim(lambda: Path(tempfile.mkdtemp(prefix=".rampup-doctor-", dir=parent)), spec, False) as folder:
-            found = runner.run(folder, "Examining") or Examination.read(folder.result)
+            found = runner.run(folder, "Examining").read(Examination)
             if group.world.rank == 0:
                 with suppress(OSError):
                     shutil.rmtree(folder.path)
-        assert isinstance(found, Examination)
         return found
 
     with closing(runner):
@@ -90,9 +57,9 @@ def doctor(devices: int | None, nodes: int | None) -> dict[str, Any]:
 
 
 def _problems(found: Examination) -> list[str]:
-    checks = {
-        "The all-reduce gave a wrong sum. Do not train on these devices.": found.all_reduce
-        and not found.all_reduce.correct,
-        "The ranks have different versions of torch.": len({rank.torch for rank in found.ranks}) > 1,
-    }
-    return [problem for problem, found_it in checks.items() if found_it]
+    problems = []
+    if found.all_reduce and not found.all_reduce.correct:
+        problems.append("The all-reduce gave a wrong sum. Do not train on these devices.")
+    if len({rank.torch for rank in found.ranks}) > 1:
+        problems.append("The ranks have different versions of torch.")
+    return problems

@@ -1,0 +1,133 @@
+"""`rampup scale`."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rampup.api.folders import as_dict, out_path
+from rampup.api.request import PathLike, build_spec, command_line, require_alone
+from rampup.api.runner import Runner
+from rampup.distributed.allocation import allocated_nodes
+from rampup.durations import parse_duration
+from rampup.errors import InputError, RunError
+from rampup.faults.signals import NOTICES, is_preemption, stop_requests
+from rampup.recipe import Recipe
+from rampup.recipe.file import recipe_text
+from rampup.report.live import Display
+from rampup.report.page import render
+from rampup.report.tracking import checked_trackers, tracked
+from rampup.runs.files import write_text
+from rampup.runs.folder import RunFolder, claim, require_free
+from rampup.tuning import scale as tuning
+from rampup.tuning.outcome import Outcome
+from rampup.tuning.trainable import TrainableWorkload
+from rampup.tuning.trial_folders import finished_trials
+from rampup.workload import Workload
+
+
+def scale(
+    workload: Workload | PathLike,
+    *,
+    data: PathLike | None = None,
+    recipe: Recipe | PathLike = "prototype",
+    devices: int | None = None,
+    nodes: int | None = None,
+    margin: str | float | None = None,
+    budget: str | float | None = None,
+    target: float | None = None,
+    reference: Sequence[PathLike] = (),
+    ladder: bool = False,
+    seed: int = 0,
+    out: PathLike | None = None,
+    resume: bool = False,
+    same_code: bool = False,
+    init_from: PathLike | None = None,
+    dry_run: bool = False,
+    track: Sequence[str] = (),
+    quiet: bool = False,
+    **changes: Any,
+) -> dict[str, Any]:
+    """Finds the fastest recipe that keeps the prototype's quality. Returns the content of `scale.json`.
+
+    It also writes `recipe.yaml` and `report.html`. The other arguments are as in `train`, for the prototype.
+
+    Args:
+        devices: The most devices to use. The default is all GPUs, or one process on a CPU.
+        nodes: The most nodes to use. The default is all of the Slurm job's.
+        margin: The loss of quality to accept: relative as in "1%", or absolute as in 0.005.
+        budget: The wall time for everything, in seconds or as in "30m".
+        target: A validation quality to reach, in place of running the prototype.
+        reference: Finished runs of the prototype, in place of running it again.
+        ladder: Also measure what each technique is worth.
+    """
+
+    if recipe == "fast":
+        raise InputError("scale starts from the prototype and never from 'fast'. Leave --recipe out, or give a file.")
+    if target is not None and (reference or margin is not None):
+        raise InputError("--target takes the place of the reference and the margin. Leave one or the others out.")
+    spec = build_spec(workload, data, recipe, seed, init_from, changes, same_code).replace(kind="scale")
+    require_alone("scale")
+    if spec.auto_batch:
+        raise InputError("scale searches for the batch size itself. Leave --batch-size out, or give the prototype's.")
+    in_process = isinstance(workload, Workload)
+    most_nodes = (1 if in_process else max(1, allocated_nodes())) if nodes is None else nodes
+    checked = Recipe(devices=1 if devices is None else devices, nodes=most_nodes, target=target)
+    runner, trackers = Runner(workload, Display(quiet)), checked_trackers(track)
+    runner.require(checked.devices, checked.nodes)
+    references = [reference] if isinstance(reference, str | Path) else list(reference)
+    flags = {"data": data, "recipe": None if recipe == "prototype" else recipe, "devices": devices, "margin": margin}
+    flags |= {"nodes": nodes, "budget": budget, "target": target, "seed": seed or None, "init_from": init_from}
+    request = tuning.Request(
+        trainable=TrainableWorkload(spec),
+        command=command_line("scale", workload, {**flags, "reference": references, "ladder": ladder}, changes),
+        devices=1 if in_process else devices,
+        nodes=most_nodes,
+        margin=margin,
+        budget_seconds=math.inf if budget is None else parse_duration(budget, "budget"),
+        target=target,
+        references=[Path(path) for path in references],
+        ladder=ladder,
+    )
+    if dry_run:
+        require_free(RunFolder(out_path(out, spec, resume)), spec, resume)
+        with closing(runner), tempfile.TemporaryDirectory(prefix="rampup-") as path:
+            return tuning.plan(request, RunFolder(Path(path)), runner)
+    with closing(runner), claim(out_path(out, spec, resume), spec, resume) as folder, _requeued_if_preempted(folder):
+        runner.say(f"Writing to {folder.path}. After an interruption, repeat with --out there and --resume.")
+        outcome = tuning.scale(request, folder, runner)
+        _store(outcome, folder, trackers, runner)
+        return as_dict(outcome, folder)
+
+
+def _store(outcome: Outcome, folder: RunFolder, trackers: Sequence[str], runner: Runner) -> None:
+    is_unchanged = outcome.offered == outcome.workload.recipe
+    whose = "The prototype's recipe, unchanged." if is_unchanged else "Found by rampup scale."
+    write_text(folder.path / "recipe.yaml", recipe_text(outcome.offered, f"{whose}\n{outcome.summary}"))
+    outcome.write(folder.outcome)
+    write_text(folder.path / "report.html", render(outcome))
+    with tracked(folder.path, trackers, runner.say) as record:
+        summary = outcome.model_dump(mode="json", include={"speedup", "comparison", "search_seconds"})
+        record(config={"verdict": outcome.verdict, **outcome.offered.model_dump()}, summary=summary)
+
+
+@contextmanager
+def _requeued_if_preempted(folder: RunFolder) -> Iterator[None]:
+    """An unfinished trial starts anew, so a search that has finished none since the last time would never end."""
+    before = finished_trials(folder)
+    with stop_requests(NOTICES) as signals:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not is_preemption(signals):
+                raise
+            if finished_trials(folder) == before:
+                raise RunError("Time was up before one more trial had finished. Resume with a longer limit.") from None
+            if "SLURM_JOB_ID" in os.environ:
+                write_text(folder.requeue, "")
+            raise RunError(
+                f"Stopped by a signal. The finished trials are kept in {folder.path} for --resume."
+            ) from None

@@ -1,0 +1,88 @@
+"""Starting runs on free devices: in this process, forked, or under `srun`."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rampup.launch.local import LocalLauncher
+from rampup.launch.pool import WHOLE_MACHINE, DevicePool, Need
+from rampup.launch.slurm import steps
+from rampup.runs.files import Stored
+from rampup.runs.folder import RunFolder
+from rampup.runs.spec import RunSpec
+
+Outcome = TypeVar("Outcome")
+Kind = TypeVar("Kind", bound=Stored)
+
+
+@dataclass(frozen=True)
+class Done:
+    """A run that has ended without an error."""
+
+    folder: RunFolder
+    was_stopped: bool = False  # by a signal
+    record: Stored | None = None  # if this process made it. On another node than rank 0's, the file may show late.
+
+    def read(self, kind: type[Kind]) -> Kind:
+        return self.record if isinstance(self.record, kind) else kind.read(self.folder.result)
+
+
+class Executor:
+    """All of a command's runs go through one, and so share its pool of devices and its fork server.
+
+    Args:
+        in_process: Does a folder's run in this process, if this process is to be a rank.
+    """
+
+    def __init__(self, in_process: Callable[[RunFolder], Stored] | None = None) -> None:
+        self.pool = DevicePool()
+        self._in_process = in_process
+        self._launcher: LocalLauncher | None = None
+
+    def submit(self, folder: RunFolder) -> Future[Done]:
+        """Starts the run that the folder's spec describes, with the machine to itself.
+
+        It hears of signals only while the main thread is within `stop_requests`.
+        """
+        if self._in_process is None:
+            return self.start(WHOLE_MACHINE, lambda ids: self._launch(folder))
+        future: Future[Done] = Future()
+        future.set_result(Done(folder, record=self._in_process(folder)))  # Only the main thread can train and stop.
+        return future
+
+    def start(self, need: Need, work: Callable[[list[int]], Outcome]) -> Future[Outcome]:
+        """Waits for free devices, and then starts `work` with their ids, such as a command or a Slurm job.
+
+        Each has a thread of its own, since a thread keeps the cores that it was pinned to.
+        """
+        ids = self.pool.take(need)
+        future: Future[Outcome] = Future()
+
+        def run() -> None:
+            try:
+                try:
+                    outcome = work(ids)
+                finally:
+                    self.pool.give_back(need, ids)
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(outcome)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+            self._launcher = None
+
+    def _launch(self, folder: RunFolder) -> Done:
+        spec = RunSpec.read(folder.spec)
+        if spec.nodes > 1 or steps.PYTHON_VARIABLE in os.environ:
+            return Done(folder, steps.run_step(folder, spec.nodes, spec.ranks_per_node))
+        self._launcher = self._launcher or LocalLauncher()
+        return Done(folder, self._launcher.run(folder, spec.ranks_per_node))

@@ -1,0 +1,78 @@
+"""All that `scale` knows of what it tunes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from rampup.recipe import Recipe
+from rampup.runs.spec import RunSpec
+
+
+class Trainable(Protocol):
+    """Says which run answers each of the search's questions.
+
+    Every answer holds the identity of its work, so the search notices when the thing that it tunes has changed.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def seed(self) -> int:
+        """The prototype's first, from which all others count."""
+
+    @property
+    def same_code(self) -> bool:
+        """Whether the user vouches that changes to the code leave earlier work valid."""
+
+    def describing(self, untrained_seeds: list[int]) -> RunSpec:
+        """Gives the run that leaves a `Description`, with the scores of a fresh model from each seed."""
+
+    def probing(self, recipe: Recipe, variants: list[dict[str, Any]], **options: Any) -> RunSpec:
+        """Gives the run that leaves a `Probe` of these changes to the recipe."""
+
+    def training(
+        self, recipe: Recipe, seed: int, score: Literal["valid", "test"], max_seconds: float | None
+    ) -> RunSpec:
+        """Gives the run that leaves a `Result`, with its curve and its warnings."""
+
+    def asked_otherwise(self, stored: RunSpec) -> str:
+        """Says how a stored run differs in what its result does not record. It is empty if in nothing."""
+
+
+@dataclass(frozen=True)
+class TrainableWorkload:
+    """A workload, with its data and options, as the prototype's spec names it."""
+
+    spec: RunSpec
+
+    @property
+    def name(self) -> str:
+        return Path(self.spec.workload).name
+
+    @property
+    def seed(self) -> int:
+        return self.spec.seed
+
+    @property
+    def same_code(self) -> bool:
+        return self.spec.same_code
+
+    def describing(self, untrained_seeds: list[int]) -> RunSpec:
+        return self.spec.replace(kind="describe", hold_back=True, untrained_seeds=untrained_seeds)
+
+    def probing(self, recipe: Recipe, variants: list[dict[str, Any]], **options: Any) -> RunSpec:
+        return self._with(recipe).replace(kind="probe", variants=variants, **options)
+
+    def training(
+        self, recipe: Recipe, seed: int, score: Literal["valid", "test"], max_seconds: float | None
+    ) -> RunSpec:
+        return self._with(recipe).replace(kind="train", seed=seed, score=score, max_seconds=max_seconds)
+
+    def asked_otherwise(self, stored: RunSpec) -> str:
+        """A result of format 1 does not record the workload, its options or its initial weights."""
+        alike = self.spec.model_dump(include={"recipe", "settings", "seed", "auto_batch"})
+        return self.spec.conflict(stored.replace(**alike)) if stored.format == 1 else ""
+
+    def _with(self, recipe: Recipe) -> RunSpec:
+        return self.spec.replace(recipe=recipe.model_dump(), as_declared=False, settings={}, hold_back=True)
