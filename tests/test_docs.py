@@ -4,6 +4,7 @@ import gzip
 import re
 import shutil
 import subprocess
+import tomllib
 from itertools import pairwise
 from pathlib import Path
 
@@ -136,6 +137,16 @@ def test_the_periods_train(tmp_path):
     ]
 
 
+def test_the_technique_builds_its_optimizer_and_is_registered_as_one():
+    import torch
+
+    built = ran("techniques", 0)["technique"].for_torch([{"params": [torch.zeros(1)]}], rampup.Recipe(lr=0.5))
+    assert built.param_groups[0]["lr"] == 0.5
+    assert list(tomllib.loads(*blocks("techniques", "toml"))["project"]["entry-points"]["rampup.techniques"]) == [
+        "optimizer.nadam"
+    ]
+
+
 def test_the_site_loads(tmp_path):
     (tmp_path / "lab.toml").write_text(*blocks("clusters", "toml"))
     assert load_site("lab.toml").gpus_per_node == 8
@@ -143,7 +154,7 @@ def test_the_site_loads(tmp_path):
 
 def test_no_other_snippet_has_been_added():
     counts = {(page, kind): len(blocks(page, kind)) for page in PAGES for kind in ("python", r"(?!sh|python)\w+")}
-    tested = {"README": 1, "frameworks": 2, "jax": 2, "loader": 1, "workloads": 2, "clusters": 1}
+    tested = {"README": 1, "frameworks": 2, "jax": 2, "loader": 1, "workloads": 2, "clusters": 1, "techniques": 1}
     assert {page: count for (page, _), count in counts.items() if count} == tested
 
 

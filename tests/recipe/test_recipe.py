@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rampup import InputError, Recipe
 from rampup.recipe.file import read_settings, recipe_text
-from rampup.recipe.scaling import explain_rate, scaled_betas
+from rampup.recipe.scaling import explain_rate
 from rampup.recipe.schedule import plan_steps
 from rampup.techniques.registry import at_batch_size
 
@@ -23,10 +23,17 @@ def test_each_optimizer_gets_its_own_first_guess():
     assert guesses == [0.16, 0.04]
 
 
-@pytest.mark.parametrize("growth", [16, 1000, 10**6])
-def test_scaled_betas_stay_in_range(growth):
-    assert all(0 <= beta < 1 for beta in scaled_betas((0.9, 0.999), growth))
-    assert scaled_betas((0.9, 0.999), 16) == pytest.approx((0.18530, 0.98412), abs=1e-5)
+@pytest.mark.parametrize(
+    ("fused", "parts"),
+    [
+        ("true", ["optimizer", "dropout"]),
+        (False, []),
+        ("dropout", ["dropout"]),
+        (["optimizer", "lookups"], ["optimizer"]),
+    ],
+)
+def test_fused_is_the_sum_of_its_parts(fused, parts):
+    assert [part for part in ("optimizer", "dropout") if Recipe(fused=fused).fuses(part)] == parts
 
 
 def test_warm_up_rises_to_the_peak_and_decay_never_reaches_zero():
@@ -61,6 +68,8 @@ def test_steps_tile_the_run_and_a_resume_continues_them(rows, batch_size, epochs
         ({"lr": float("nan")}, "finite"),
         ({"betas": (0.9, 1)}, "less than 1"),
         ({"precision": "fp8"}, "'bf16'"),
+        ({"optimizer": "adma"}, "Choose adam, adamw, lamb, lars, sgd or own"),
+        ({"fused": "all"}, "true, false, or any of optimizer"),
         ({"grow_batch": 4}, "needs decay"),
     ],
 )

@@ -40,7 +40,8 @@ def scaled(toys_file, tmp_path_factory):
 def test_it_ends_kept_on_seeds_that_the_search_never_used(scaled):
     _, outcome, _ = scaled
     assert outcome["verdict"] == "kept"
-    assert outcome["speedup"]["low"] <= outcome["speedup"]["median"] <= outcome["speedup"]["high"]
+    assert outcome["speedup"]["low"] > 1
+    assert outcome["speedup"]["winner_seconds"] <= max(trial["seconds"] for trial in outcome["confirmation"])
     searched, confirmed = ({trial["seed"] for trial in outcome[stage]} for stage in ("search", "confirmation"))
     assert (len(confirmed) >= 3, searched & confirmed) == (True, set())
     assert {probe["settings"]["devices"] for probe in outcome["probes"]} == {1, 2}
@@ -69,7 +70,7 @@ def test_the_ladder_ends_at_the_winner(scaled):
     _, outcome, _ = scaled
     rungs = outcome["ladder"]
     assert [rung["trial"]["recipe"] for rung in rungs if not rung["aside"]][-1] == outcome["winner"]
-    assert {"Fast step", "LAMB", "Prototype's batch, tuned rate"} <= {rung["name"] for rung in rungs}
+    assert {"Fused optimizer", "LAMB", "Prototype's batch, tuned rate"} <= {rung["name"] for rung in rungs}
 
 
 def test_the_report_shows_everything_in_a_browser_and_keeps_text_as_text(scaled, tmp_path):
@@ -82,7 +83,7 @@ def test_the_report_shows_everything_in_a_browser_and_keeps_text_as_text(scaled,
     assert scaled[1]["summary"] in page
     assert (page.count("<svg"), "synthetic &lt;b&gt;toy&lt;/b&gt;" in page, "<script" in page) == (3, True, False)
     assert not re.search(r'(src|href)="(?!#|data:)', page)
-    assert all(part in page for part in ("The ladder", "Fast step", "The machine", "--ladder"))
+    assert all(part in page for part in ("The ladder", "Fused optimizer", "The machine", "--ladder"))
 
 
 def test_a_prototype_that_cannot_be_improved_gives_no_gain_and_keeps_its_recipe(tmp_path):

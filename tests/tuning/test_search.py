@@ -7,7 +7,7 @@ import pytest
 
 from rampup import Recipe
 from rampup.runs.results import Description, Evaluation, Machine, Measurement, Result
-from rampup.tuning.probe import _options, _winners
+from rampup.tuning.probe import speed_options, winners
 from rampup.tuning.search import Problem, Search
 
 ROWS = 1_000_000
@@ -30,7 +30,9 @@ def search(quality, budget=60, speeds=SPEEDS):
         return Result(status=status, seconds=seconds(recipe), curve=[point])
 
     problem = Problem(PROTOTYPE, ROWS, speeds, 1, 0.9, 0.897, 8, 0.8 * seconds(PROTOTYPE), range(4))
-    searcher = Search(problem, run, lambda found: len(searcher.results) < budget)
+    searcher = Search(
+        problem, lambda candidates: [run(*each) for each in candidates], lambda found: len(searcher.results) < budget
+    )
     return searcher.winner(), searcher.results
 
 
@@ -52,11 +54,21 @@ def test_the_winner_reaches_the_bar_within_twice_the_best_possible_time(best_lr,
     assert seconds(winner) < 2 * min(seconds(recipe) for recipe in grid if quality(recipe) >= 0.9)
 
 
+@pytest.mark.parametrize("draw", range(10))
+def test_under_noise_the_winner_truly_passes_and_is_still_quick(draw):
+    """The noise is as large as the gap between the bar and the floor, and is drawn anew for each trial."""
+    rng = np.random.default_rng(draw)
+    winner, _ = search(lambda recipe, seed: landscape(recipe) + rng.normal(0, 0.003))
+    assert landscape(winner) > 0.895
+    assert seconds(winner) < seconds(PROTOTYPE) / 40
+
+
 def test_where_no_batch_is_faster_a_low_rate_is_found_out_by_short_trials():
     winner, results = search(
         lambda recipe, seed: 0.8 + 0.02 * math.log2(recipe.lr * recipe.epochs / 0.0002), 8, SPEEDS[:1]
     )
-    assert (winner.epochs < 1, max(recipe.epochs for recipe, _ in results) < 2) == (True, True)
+    assert winner.epochs < 1
+    assert max(recipe.epochs for recipe, _ in results) < 2
 
 
 def test_a_diverged_trial_is_never_chosen_however_good_it_looked():
@@ -93,10 +105,14 @@ def test_nothing_is_offered_when_nothing_reaches_the_bar_and_the_budget_holds():
 def test_compiling_is_chosen_only_where_it_repays_its_start_up():
     plain = Measurement(settings={}, samples_per_second=1000)
     compiled = Measurement(settings={"compile": True}, samples_per_second=2000, startup_seconds=30)
-    assert [_winners(plain, [compiled], samples) for samples in (50_000, 500_000)] == [{}, {"compile": True}]
+    assert [winners(plain, [compiled], samples) for samples in (50_000, 500_000)] == [{}, {"compile": True}]
 
 
 def test_a_gpu_is_probed_for_its_own_techniques():
     machine = Machine.model_construct(gpus=1, cores=8, precisions=["fp32", "tf32", "fp16", "bf16"])
     workload = Description.model_construct(machine=machine, tunable=["compile", "cuda_graphs"], decodes_rows=False)
-    assert _options(workload, PROTOTYPE, 20) == [{"precision": "tf32"}, {"precision": "bf16"}, {"cuda_graphs": True}]
+    assert speed_options(workload, PROTOTYPE, 20) == [
+        {"precision": "tf32"},
+        {"precision": "bf16"},
+        {"cuda_graphs": True},
+    ]

@@ -1,13 +1,13 @@
 """`data fetch`, `data prepare` and `data inspect`. Each returns what it has to say as a dict."""
 
 import glob
-import hashlib
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+from rampup.digests import digest
 from rampup.disk import expanded
 from rampup.errors import InputError
 from rampup.loader.parquet.files import ParquetFiles, is_parquet
@@ -144,7 +144,7 @@ def _is_plain_parquet(places: Sequence[str]) -> bool:
 def _shuffled_path(files: ParquetFiles, log: Prepared | None, seed: int) -> Path:
     content = [(content_digest(file.path), repr(file.partition)) for file in files.files]
     beside = sorted(content_digest(path) for path in log.path.glob("_*")) if log else []
-    return cached("shuffled", hashlib.sha256(repr((content, beside, seed)).encode()).hexdigest()[:24])
+    return cached("shuffled", digest((content, beside, seed), 24))
 
 
 def _about(log: Prepared | None) -> dict[str, Any]:

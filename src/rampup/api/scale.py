@@ -22,6 +22,7 @@ from rampup.report.page import render
 from rampup.report.tracking import checked_trackers, tracked
 from rampup.runs.files import write_text
 from rampup.runs.folder import RunFolder, claim, require_free
+from rampup.techniques.registry import all_techniques
 from rampup.tuning import scale as tuning
 from rampup.tuning.outcome import Outcome
 from rampup.tuning.trainable import TrainableWorkload
@@ -71,6 +72,7 @@ def scale(
         raise InputError("--target takes the place of the reference and the margin. Leave one or the others out.")
     spec = build_spec(workload, data, recipe, seed, init_from, changes, same_code).replace(kind="scale")
     require_alone("scale")
+    all_techniques()  # One that is broken shows now, and not after the reference runs.
     if spec.auto_batch:
         raise InputError("scale searches for the batch size itself. Leave --batch-size out, or give the prototype's.")
     in_process = isinstance(workload, Workload)

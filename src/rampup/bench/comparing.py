@@ -8,6 +8,9 @@ from typing import Literal
 from rampup.bench.results import THROUGHPUT, Row, Sweep
 from rampup.errors import InputError
 from rampup.runs.files import Record
+from rampup.welch import half_width
+
+_RISK = 0.05  # of a false alarm, shared among all runs
 
 Verdict = Literal["faster", "slower", "same", "too few repeats", "broken", "not comparable"]
 
@@ -26,12 +29,16 @@ class Change(Record):
 
 def compare(before: Sweep, after: Sweep, tolerance: float) -> list[Change]:
     """A run is matched by its benchmark, capability, parameters and device count, and if need be by its system."""
-    shared = any(max(Counter(map(_key, sweep.runs)).values()) > 1 for sweep in (before, after))
-    later = {(_key(row), row.system * shared): row for row in after.runs}
-    pairs = [(row, later.get((_key(row), row.system * shared))) for row in before.runs]
+    needs_system = any(max(Counter(map(_key, sweep.runs)).values()) > 1 for sweep in (before, after))
+
+    def key(row: Row) -> tuple[str, str]:
+        return _key(row), row.system if needs_system else ""
+
+    later = {key(row): row for row in after.runs}
+    pairs = [(row, later.get(key(row))) for row in before.runs]
     if not (count := sum(new is not None for _, new in pairs)):
         raise InputError("The sweeps have no run in common. Were they made from the same file?")
-    return [_change(old, new, tolerance, 0.05 / count) for old, new in pairs]
+    return [_change(old, new, tolerance, _RISK / count) for old, new in pairs]
 
 
 def _key(row: Row) -> str:
@@ -45,23 +52,21 @@ def _speeds(row: Row) -> list[float]:
 
 
 def _change(old: Row, new: Row | None, tolerance: float, risk: float) -> Change:
-    """Welch's test on the logarithms, with the risk of a false alarm shared among all runs."""
-    from scipy.stats import ttest_ind_from_stats
-
-    speeds = [_speeds(row) if row else [] for row in (old, new)]
-    if not all(speeds):
+    before, after = _speeds(old), _speeds(new) if new else []
+    if not (before and after):
         broken = old.status == "completed" and (new is None or new.status not in ("completed", "unsupported"))
         return Change(before=old, after=new, ratio=None, verdict="broken" if broken else "not comparable")
-    ratio = statistics.median(speeds[1]) / statistics.median(speeds[0])
-    sides = [list(map(math.log, side)) for side in speeds]
+    ratio = statistics.median(after) / statistics.median(before)
     verdict: Verdict = "same"
     if abs(ratio - 1) > tolerance:
-        if min(map(len, sides)) < 2:
+        if min(len(before), len(after)) < 2:
             verdict = "too few repeats"
-        else:
-            moments = [
-                each for side in sides for each in (statistics.fmean(side), statistics.stdev(side) + 1e-9, len(side))
-            ]
-            if ttest_ind_from_stats(*moments, equal_var=False).pvalue / 2 < risk:
-                verdict = "faster" if ratio > 1 else "slower"
+        elif _differ(before, after, risk):
+            verdict = "faster" if ratio > 1 else "slower"
     return Change(before=old, after=new, ratio=ratio, verdict=verdict)
+
+
+def _differ(before: list[float], after: list[float], risk: float) -> bool:
+    """Makes Welch's test on the logarithms."""
+    logs = [list(map(math.log, side)) for side in (before, after)]
+    return abs(statistics.fmean(logs[1]) - statistics.fmean(logs[0])) > half_width(logs, risk)

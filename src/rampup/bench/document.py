@@ -1,6 +1,5 @@
 """A YAML file as plain values that remember their lines."""
 
-import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from rampup.errors import InputError
+from rampup.text import decoded
 
 MAX_BYTES, MAX_VALUES = 2**18, 100_000
 
@@ -39,7 +39,7 @@ class Document:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise InputError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a sweep. Split it.")
-            root = YAML(typ="safe", pure=True).compose(_decoded(path.read_bytes()))
+            root = YAML(typ="safe", pure=True).compose(decoded(path.read_bytes()))
             self.content = root and self._plain(root, ())
         except OSError as error:
             raise InputError(
@@ -87,15 +87,6 @@ class Document:
             if own.setdefault(key.value, found) != found:
                 raise InputError(f"{self.path}, line {line}: {key.value} has another value on line {first}. Keep one.")
         return merged | own
-
-
-def _decoded(content: bytes) -> str:
-    try:
-        return content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
 
 
 def _typed(text: str) -> Any:

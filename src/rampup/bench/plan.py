@@ -1,6 +1,5 @@
 """From a file to its runs: active systems x active benchmarks x the product of the parameters x capabilities."""
 
-import hashlib
 import itertools
 import math
 import re
@@ -16,6 +15,7 @@ from rampup.bench.commands import PLACEHOLDER, Container, filled
 from rampup.bench.document import Document
 from rampup.bench.file import Benchmark, SweepFile, System, Value, merged, param_key
 from rampup.bench.standard import TEMPLATES, as_workload
+from rampup.digests import short_digest
 from rampup.disk import expanded
 from rampup.durations import parse_duration
 from rampup.errors import InputError, unknown
@@ -316,4 +316,4 @@ def _registered() -> set[str]:
 
 def digest(what: object) -> str:
     """Short enough for a name."""
-    return hashlib.blake2b(repr(what).encode(), digest_size=5).hexdigest()
+    return short_digest(what, 5)

@@ -1,6 +1,5 @@
 """Where the ranks of another launcher find each other."""
 
-import hashlib
 import json
 import os
 import secrets
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rampup.digests import digest, short_digest
 from rampup.distributed.allocation import step_hosts
 from rampup.errors import InputError, RunError
 from rampup.runs.files import write_text
@@ -98,7 +98,7 @@ def gathered(world: World, subject: str, value: Any) -> list[Any]:
     # MPICH names no job. On one node its ranks at least have one parent.
     parent = os.getppid() if one_node and world.launcher == "MPICH" else None
     launch = subject, job, parent, sys.argv[1:3], os.getuid(), world.size
-    name = hashlib.blake2b(repr(launch).encode(), digest_size=6).hexdigest()
+    name = short_digest(launch, 6)
     folder = Path(tempfile.gettempdir() if one_node else ".", f".rampup-meeting-{name}")
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -122,8 +122,8 @@ def _agreed_notes(folder: Path, world: World) -> list[dict[str, Any]]:
     deadline, confirmed = time.monotonic() + WAIT_SECONDS, None
     while time.monotonic() < deadline:
         notes = texts("json")
-        if all(notes) and confirmed != (digest := hashlib.sha256(repr(notes).encode()).hexdigest()):
-            write_text(folder / f"{world.rank}.read", confirmed := digest)
+        if all(notes) and confirmed != (seen := digest(notes)):
+            write_text(folder / f"{world.rank}.read", confirmed := seen)
         if confirmed and set(texts("read")) == {confirmed}:
             write_text(folder / f"{world.rank}.done", confirmed)
             while world.rank == 0 and set(texts("done")) != {confirmed} and time.monotonic() < deadline:

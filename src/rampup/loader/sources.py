@@ -1,6 +1,5 @@
 """Whatever holds the user's rows, behind one small interface."""
 
-import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from rampup.digests import short_digest
 from rampup.errors import InputError, unknown
 from rampup.loader.arrow import arrow_column, check_schema, from_arrow
 from rampup.loader.columns import Columns
@@ -188,4 +188,4 @@ class Items:
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+    return short_digest(parts, 8)

@@ -9,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
+from rampup.digests import digest
 from rampup.disk import expanded, making
 from rampup.errors import InputError, RunError
 
@@ -17,7 +20,7 @@ _MOST_READ_BYTES = 2**36  # Five minutes at the 200 MB/s of a slow shared disk
 
 
 def cache_folders() -> list[Path]:
-    own = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rampup")
+    own = user_cache_path("rampup")
     return [expanded(root).absolute() for root in (os.environ.get("RAMPUP_DATA"), own) if root]
 
 
@@ -58,12 +61,12 @@ def content_digest(path: Path) -> str:
 def files_digest(paths: Sequence[Path]) -> str:
     """Of the files' bytes, in order. Of more than `_MOST_READ_BYTES`, it takes every size and every n-th file."""
 
-    def digest(sizes: list[int]) -> str:
+    def of_all(sizes: list[int]) -> str:
         stride = max(1, math.ceil(sum(sizes) / _MOST_READ_BYTES))
         with ThreadPoolExecutor() as pool:
-            return hashlib.sha256(repr((sizes, list(pool.map(_sha256, paths[::stride])))).encode()).hexdigest()
+            return digest((sizes, list(pool.map(_sha256, paths[::stride]))))
 
-    return digest([]) if not paths else _remembered(paths, digest, "set")
+    return of_all([]) if not paths else _remembered(paths, of_all, "set")
 
 
 def _sha256(path: Path) -> str:
@@ -71,18 +74,18 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _remembered(paths: Sequence[Path], digest: Callable[[list[int]], str], kind: str = "file") -> str:
-    """`digest(sizes)`. For many or large files it is kept in the cache, for as long as they are untouched."""
+def _remembered(paths: Sequence[Path], compute: Callable[[list[int]], str], kind: str = "file") -> str:
+    """Gives `compute(sizes)`. For many or large files it is kept in the cache, for as long as they are untouched."""
     try:
         statuses = [path.stat() for path in paths]
         sizes, note = [status.st_size for status in statuses], None
         if sum(sizes) >= _REMEMBERED_FROM_BYTES or len(paths) >= _REMEMBERED_FROM_FILES:
             stamps = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
             with suppress(InputError):  # Without a cache it only takes longer.
-                note = cached("digests", hashlib.sha256(repr((kind, stamps)).encode()).hexdigest())
+                note = cached("digests", digest((kind, stamps)))
         if note and note.exists():
             return note.read_text()
-        found = digest(sizes)
+        found = compute(sizes)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from None
     if note:

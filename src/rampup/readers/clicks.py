@@ -1,6 +1,5 @@
 """Rows of numbers and categories with a click label, as Criteo's are, to Parquet that a model can read."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import duckdb
 import pyarrow as pa
 from pydantic import BaseModel
 
+from rampup.digests import digest
 from rampup.errors import InputError, unknown
 from rampup.loader.parquet.files import ParquetFiles, is_parquet
 from rampup.readers.cache import cached, content_digest, making_folder
@@ -101,7 +101,7 @@ def _entries(path: Path) -> list[Entry]:
 
 def _cache_folder(entries: Sequence[Entry], *more: object) -> Path:
     content = [(content_digest(entry.found.path), entry.name, entry.member) for entry in entries]
-    return cached("clicks", hashlib.sha256(repr((_REVISION, content, more)).encode()).hexdigest()[:24])
+    return cached("clicks", digest((_REVISION, content, more), 24))
 
 
 def _open(db: Database, entry: Entry, work: Path, label: str | None) -> dict[str, pa.DataType | None]:

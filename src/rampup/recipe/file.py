@@ -9,6 +9,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rampup.errors import InputError, require_format
 from rampup.recipe.recipe import Recipe, checked_settings
+from rampup.text import decoded
 
 # In format 1, a workload's own optimizer went by the name and the rate that the workload's recipe declared.
 FORMAT = 2
@@ -45,7 +46,7 @@ def _content(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path} is over {_MAX_BYTES // 1024} KiB, the limit for a recipe. Is it the right file?")
     try:
-        settings = YAML(typ="safe", pure=True).load(_without_stray_bytes(path.read_bytes()))
+        settings = YAML(typ="safe", pure=True).load(decoded(path.read_bytes()))
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}. A recipe is YAML, with one `key: value` a line.") from None
@@ -54,12 +55,6 @@ def _content(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict) or not all(_is_setting(key, value) for key, value in settings.items()):
         raise InputError(f"{path} is not a recipe. Write one `key: value` a line, such as `batch_size: 4096`.")
     return settings
-
-
-def _without_stray_bytes(content: bytes) -> str:
-    """Keys and values are ASCII, so only a comment can suffer from a legacy encoding."""
-    utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
 
 
 def _is_setting(key: object, value: object) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rampup.runs.files import Record
 from rampup.runs.results import Evaluation, Result
-from rampup.tuning.verdict import half_width
+from rampup.welch import half_width
 
 _CONFIDENCE = 0.95
 _LEAST_GAIN, _LEAST_SECONDS_SAVED = 1.1, 0.1

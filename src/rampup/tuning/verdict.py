@@ -5,10 +5,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal
 
-from scipy.special import stdtrit
-
 from rampup.errors import InputError
 from rampup.runs.files import Record
+from rampup.welch import half_width, half_width_from
 
 # Seeds on each side at each look, and that look's part of the 5% risk. The first look gets the most, because each
 # later one doubles the cost.
@@ -73,22 +72,9 @@ def row_noise(quality: float, direction: int, *rows: int) -> float:
     return math.sqrt(quality * (1 - quality) * sum(1 / count for count in rows)) if is_share else 0.0
 
 
-def half_width(sides: Sequence[Sequence[float]], risk: float) -> float:
-    """From a mean, or from the difference of two, to its one-sided bound."""
-    return _reach([(statistics.variance(side), len(side)) for side in sides], risk)
-
-
 def resolvable_margin(noise: float, seeds: int) -> float:
     """The smallest margin at which two equal recipes, with this seed noise, are `kept` half of the time at a look."""
-    return _reach([(noise**2, seeds)] * 2, LOOKS[seeds])
-
-
-def _reach(sides: list[tuple[float, int]], risk: float) -> float:
-    squared_error = sum(variance / count for variance, count in sides)
-    if squared_error == 0:
-        return 0.0
-    freedom = 1 / sum((variance / count / squared_error) ** 2 / (count - 1) for variance, count in sides)
-    return float(stdtrit(freedom, 1 - risk)) * math.sqrt(squared_error)
+    return half_width_from([(noise**2, seeds)] * 2, LOOKS[seeds])
 
 
 def absolute_margin(margin: str | float, quality: float) -> float:

@@ -1,10 +1,10 @@
 """What the standard models have in common."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rampup.digests import digest
 from rampup.errors import InputError
 from rampup.recipe import Recipe
 
@@ -47,4 +47,4 @@ class Decoded:
         return self.read(int(self.rows[number]))
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr(self.identity).encode()).hexdigest()
+        return digest(self.identity)

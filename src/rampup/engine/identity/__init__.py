@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from rampup.digests import digest
 from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.identity.configuration import Opened, configuration_digests
@@ -47,7 +48,7 @@ def identity_of(run: RunContext, backend: Backend) -> Identity:
     built = backend.describe()
     shapes = sorted((name, tuple(shape)) for name, shape in built.shapes.items())
     parts = {
-        "shapes": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
+        "shapes": digest(shapes, 16),
         "recipe": built.recipe,
         "seed": run.spec.seed,
         "declared_recipe": run.recipe,

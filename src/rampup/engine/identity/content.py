@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from rampup.digests import digest
 from rampup.engine.context import RunContext
 from rampup.engine.identity.functions import captured, changed_by, function_of, is_users, names_in, writes_files
 from rampup.loader.parquet.source import Parquet
@@ -52,7 +53,7 @@ def data_digests(run: RunContext) -> dict[str, dict[str, str]]:
         for name, places in content.places.items():
             folders[f"{split}'s {name}"] = " ".join(map(_tree_digest, places))
     if workload.periods:  # A checkpoint has the digests of the period that it is in.
-        digests["the periods' names"] = hashlib.sha256(repr(list(workload.periods)).encode()).hexdigest()[:16]
+        digests["the periods' names"] = digest(list(workload.periods), 16)
     if run.spec.data and not all_seen:
         folders["--data"] = _tree_digest(run.spec.data)
     return {"data": digests, "folders": folders}
@@ -310,7 +311,7 @@ def _tree_digest(data: str) -> str:
     places = [data] if Path(data).exists() else sorted(glob.glob(data, recursive=True))  # noqa: PTH207
     found = [pair for place in places for pair in _files_in(Path(place), "")]
     names, files = [name for name, _ in found], [file for _, file in found]
-    return hashlib.sha256(repr((names, files_digest(files))).encode()).hexdigest()[:16]
+    return digest((names, files_digest(files)), 16)
 
 
 def _files_in(path: Path, name: str) -> Iterator[tuple[str, Path]]:

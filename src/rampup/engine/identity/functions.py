@@ -5,7 +5,6 @@ The script or notebook around it also holds the calls of rampup, which differ be
 
 import ast
 import dis
-import hashlib
 import inspect
 import os
 import textwrap
@@ -18,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from rampup.digests import digest
 from rampup.runs.modules import is_local
 from rampup.secrets import is_secret
 from rampup.workload import Workload
@@ -31,7 +31,7 @@ _WRITING_CALLS = {"write", "write_text", "write_bytes", "touch", "save", "savez"
 def functions_digest(workload: Workload) -> str:
     seen: dict[int, object] = {}
     parts = [part for member in _TRAINED_WITH for part in _described(getattr(workload, member), seen)]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    return digest(parts, 16)
 
 
 def captured(function: FunctionType) -> dict[str, Any]:

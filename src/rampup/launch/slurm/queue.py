@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rampup.disk import expanded
+from platformdirs import user_state_path
+
 from rampup.errors import InputError, RunError
 from rampup.runs.files import Stored
 from rampup.runs.folder import RunFolder
@@ -110,7 +111,7 @@ def find_partition(name: str | None) -> Partition | None:
 
 
 def _records() -> Path:
-    return expanded(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "rampup" / "jobs"
+    return user_state_path("rampup") / "jobs"
 
 
 def remember(job: Job) -> None:

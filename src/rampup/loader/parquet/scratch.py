@@ -1,6 +1,5 @@
 """Row groups that are too large to hold, decoded once into files from which any piece can be read."""
 
-import hashlib
 import os
 import tempfile
 import weakref
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from rampup.digests import short_digest
 from rampup.disk import holding, making, remove_unless_held
 from rampup.errors import RunError
 from rampup.loader.parquet.files import Group, ParquetFiles
@@ -23,8 +23,8 @@ class Scratch:
     def __init__(self, files: ParquetFiles) -> None:
         self._files = files
         stamps = [(file.path, file.stamp) for file in files.files]
-        digest = hashlib.blake2b(repr((stamps, str(files.schema))).encode(), digest_size=8).hexdigest()
-        self._folder = Path(tempfile.gettempdir(), f"rampup-scratch-{os.getuid()}", digest)
+        name = short_digest((stamps, str(files.schema)), 8)
+        self._folder = Path(tempfile.gettempdir(), f"rampup-scratch-{os.getuid()}", name)
         self._held: ExitStack | None = None
 
     def read(self, group: Group, piece: int, piece_rows: int) -> pa.Table:

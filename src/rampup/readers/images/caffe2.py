@@ -1,20 +1,34 @@
 """Caffe2's LMDB databases, in which each value is a `TensorProtos` message of an image and its label."""
 
 import os
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from rampup.errors import InputError
 from rampup.extras import require
 from rampup.readers.images.decoding import Pixels
 from rampup.readers.images.images import Images, labelled
+from rampup.readers.protobuf import message_class
 
-# The numbers of a `TensorProto`'s fields
-_DIMS, _FLOATS, _INT32S, _BYTES, _STRINGS, _INT64S = 1, 3, 4, 5, 6, 10
+_TensorProtos = message_class(
+    "TensorProtos",
+    """
+    field { name: "tensors" number: 1 label: LABEL_REPEATED type_name: "Tensor" }
+    nested_type {
+        name: "Tensor"
+        field { name: "dims" number: 1 label: LABEL_REPEATED type: TYPE_INT64 }
+        field { name: "floats" number: 3 label: LABEL_REPEATED type: TYPE_FLOAT }
+        field { name: "int32s" number: 4 label: LABEL_REPEATED type: TYPE_INT32 }
+        field { name: "bytes" number: 5 type: TYPE_BYTES }
+        field { name: "strings" number: 6 label: LABEL_REPEATED type: TYPE_BYTES }
+        field { name: "int64s" number: 10 label: LABEL_REPEATED type: TYPE_INT64 }
+    }
+    """,
+)
 
 
 def read_lmdb(folder: Path) -> Images:
@@ -25,9 +39,10 @@ def read_lmdb(folder: Path) -> Images:
             raise ValueError("it is cut short")  # Reading on would end the process with a bus error.
         with database.begin(buffers=True) as reading:
             found = [(bytes(key), _label(_tensors(value)[1])) for key, value in reading.cursor()]
-    except (lmdb.Error, OSError, ValueError, LookupError) as error:
-        reason = "its values are not an image and a label" if isinstance(error, LookupError) else error
-        raise InputError(f"{folder} cannot be read as Caffe2's LMDB: {reason}. Check what wrote it.") from None
+    except (DecodeError, LookupError):
+        raise _unreadable(folder, "its values are not an image and a label") from None
+    except (lmdb.Error, OSError, ValueError) as error:
+        raise _unreadable(folder, error) from None
     keys, stamp = [key for key, _ in found], (folder.resolve(), (folder / "data.mdb").stat().st_mtime_ns)
 
     def stored(row: int) -> Pixels | bytes:
@@ -35,6 +50,10 @@ def read_lmdb(folder: Path) -> Images:
             return _image(_tensors(reading.get(keys[row]))[0])
 
     return labelled(stored, np.array([label for _, label in found]), lambda row: f"Image {row:,} of {folder}")
+
+
+def _unreadable(folder: Path, reason: object) -> InputError:
+    return InputError(f"{folder} cannot be read as Caffe2's LMDB: {reason}. Check what wrote it.")
 
 
 _databases: dict[Path, Any] = {}
@@ -49,53 +68,16 @@ def _opened(folder: Path, changed: int, process: int) -> Any:
     return _databases[folder]
 
 
-def _tensors(message: Any) -> list[dict[int, list[Any]]]:
-    tensors: list[dict[int, list[Any]]] = []
-    for number, tensor in _fields(memoryview(message)):
-        if number == 1 and not isinstance(tensor, int):
-            tensors.append({})
-            for field, value in _fields(tensor):
-                tensors[-1].setdefault(field, []).append(value)
-    return tensors
+def _tensors(message: bytes | memoryview) -> Any:
+    return _TensorProtos.FromString(bytes(message)).tensors
 
 
-def _image(tensor: dict[int, list[Any]]) -> Pixels | bytes:
-    if _STRINGS in tensor:
-        return bytes(tensor[_STRINGS][0])
-    if len(dims := _numbers(tensor.get(_DIMS, []))) < 2:
-        return bytes(tensor[_BYTES][0])
-    return np.atleast_3d(np.array(tensor[_BYTES][0], np.uint8).reshape(dims))
+def _image(tensor: Any) -> Pixels | bytes:
+    if tensor.strings or len(tensor.dims) < 2:  # an image file's content
+        return bytes(tensor.strings[0] if tensor.strings else tensor.bytes)
+    return np.atleast_3d(np.frombuffer(tensor.bytes, np.uint8).reshape(tensor.dims).copy())
 
 
-def _label(tensor: dict[int, list[Any]]) -> float:
-    if _FLOATS in tensor:
-        return float(np.frombuffer(tensor[_FLOATS][0], "<f4")[0])
-    return _numbers(tensor.get(_INT32S) or tensor[_INT64S])[0]
-
-
-def _numbers(values: list[Any]) -> list[int]:
-    """A repeated field comes number by number, or packed."""
-    numbers = []
-    for value in values:
-        if isinstance(value, int):
-            numbers.append(value)
-        while not isinstance(value, int) and len(value):
-            number, value = _varint(value)
-            numbers.append(number)
-    return numbers
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, Any]]:
-    while len(message):
-        tag, message = _varint(message)
-        size, message = _varint(message) if tag & 7 in (0, 2) else ({1: 8, 5: 4}[tag & 7], message)
-        if tag & 7 == 0:
-            yield tag >> 3, size
-        else:
-            yield tag >> 3, message[:size]
-            message = message[size:]
-
-
-def _varint(message: memoryview) -> tuple[int, memoryview]:
-    length = next((place + 1 for place, byte in enumerate(message[:10]) if byte < 128), len(message) + 1)
-    return sum((message[place] & 127) << 7 * place for place in range(length)), message[length:]
+def _label(tensor: Any) -> float:
+    label: float = (tensor.floats or tensor.int32s or tensor.int64s)[0]
+    return label

@@ -1,9 +1,9 @@
 """A raw log to prepared Parquet with id maps, once for each content."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from rampup.digests import digest
 from rampup.disk import expanded
 from rampup.errors import InputError
 from rampup.loader.parquet.schemas import partition_values
@@ -42,8 +42,8 @@ def prepare(places: Sequence[PathLike], options: LogOptions, spare: str | None =
         for entry, partition in zip(entries, partition_values([entry.found for entry in entries]), strict=True)
     ]
     content += [(digests[test.found.path], None, False, {})] if test else []
-    key = hashlib.sha256(repr((_REVISION, content, spare, options.model_dump(exclude_defaults=True))).encode())
-    folder = cached("prepared", key.hexdigest()[:24])
+    key = digest((_REVISION, content, spare, options.model_dump(exclude_defaults=True)), 24)
+    folder = cached("prepared", key)
     with making_folder(folder) as partial:
         if partial:
             with database(partial.parent) as db:

@@ -1,6 +1,5 @@
 """A click log to sessions, one folder for each day."""
 
-import hashlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from rampup.digests import digest
 from rampup.disk import expanded
 from rampup.durations import parse_duration
 from rampup.errors import InputError
@@ -64,7 +64,7 @@ def prepare_sessions(places: Sequence[PathLike], reading: LogOptions, options: S
         lacking = "is shuffled, which loses the order of clicks" if "time" in manifest.columns else "has no times"
         raise InputError(f"{places[0]} {lacking}, so it cannot be cut into days. Give the raw log, with a time_column.")
     content = [content_digest(path) for path in sorted(log.path.glob("*.*")) if path.is_file()]
-    folder = cached("sessions", hashlib.sha256(repr((_REVISION, content, options)).encode()).hexdigest()[:24])
+    folder = cached("sessions", digest((_REVISION, content, options), 24))
     with making_folder(folder) as partial:
         if partial:
             with database(partial.parent) as db:
