@@ -79,5 +79,6 @@ def test_the_workshop_runs_from_top_to_bottom_at_a_small_size(tmp_path, monkeypa
     parameters.source += ONE_LAUNCHER
     outputs = [each for cell in execute(notebook, cwd=tmp_path).cells for each in cell.get("outputs", ())]
     printed = "".join(each.get("text", "") for each in outputs)
-    assert (printed.count(": HR@10 "), "reached_target: " in printed) == (9, True), printed
+    assert printed.count(": HR@10 ") == 9, printed
+    assert "reached_target: " in printed
     assert sum("image/png" in each.get("data", ()) for each in outputs) == 5

@@ -23,7 +23,9 @@ def without_extras(tmp_path, monkeypatch):
 )
 def test_a_workload_names_the_extra_that_it_lacks_and_the_others_work(rampup_command, workload, message):
     done = rampup_command("train", workload, "--dry-run", *["--set=size=tiny"] * (not message))
-    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2 * bool(message), True, False)
+    assert done.returncode == 2 * bool(message)
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.usefixtures("without_extras")

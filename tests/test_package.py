@@ -36,7 +36,8 @@ def test_an_installed_copy_runs_scale_with_no_network(tmp_path, monkeypatch, sou
     offline = ["unshare", "--map-root-user", "--net", "env/bin/rampup"]
     small = ["--set=users=600", "--set=items=400", "--set=interactions=12000", "--margin=20%"]
     outcome = json.loads(run(*offline, "scale", "ncf", *small, "--out=search", "--json"))
-    assert (outcome["verdict"], (tmp_path / "search/report.html").exists()) == ("kept", True), outcome["summary"]
+    assert outcome["verdict"] == "kept", outcome["summary"]
+    assert (tmp_path / "search/report.html").exists()
     assert "#SBATCH" in run(*offline, "submit", "--site=jureca", "--account=a", "--dry-run", "--", "train", "ncf")
     assert "lmdb" in run(pip, "install", "--dry-run", "rampup[images]")
 

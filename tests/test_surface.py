@@ -145,7 +145,8 @@ def test_the_help_of_every_command_has_an_example_that_parses():
 def test_help_and_version_import_nothing_heavy(flag, answer):
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "rampup", flag], capture_output=True, text=True)
     imported = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
-    assert (answer in done.stdout, imported & {"torch", "jax", "numpy", "pyarrow", "pydantic"}) == (True, set())
+    assert answer in done.stdout
+    assert imported & {"torch", "jax", "numpy", "pyarrow", "pydantic"} == set()
 
 
 def test_bash_completes_commands_and_flags():

@@ -1,7 +1,7 @@
 """Numbers and settings as people read them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -37,3 +37,8 @@ def setting(value: Any) -> str:
 
 def settings_text(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={setting(value)}" for key, value in settings.items())
+
+
+def first_few(values: Sequence[object], most: int = 8) -> str:
+    shown = ", ".join(map(str, values[:most]))
+    return f"{shown}, ..." if len(values) > most else shown

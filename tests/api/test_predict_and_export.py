@@ -30,7 +30,8 @@ def test_every_row_gets_the_models_output_in_order_without_its_label(train, quic
     assert found["row"] == list(range(rows))
     assert np.allclose(found["output"], outputs(run, x), rtol=0, atol=1e-12)
     again = quick_command(*words)
-    assert (again.returncode, "exists already" in again.stderr) == (2, True)
+    assert again.returncode == 2
+    assert "exists already" in again.stderr
 
 
 def test_jax_predicts_on_two_ranks_and_its_export_answers_alike(train):
@@ -124,7 +125,8 @@ def test_each_exported_form_answers_as_the_model_does_at_any_batch_size(train, q
         (found,) = torch.export.load(tmp_path / "served/model.pt2").module()(torch.from_numpy(x))
         assert np.allclose(found.detach(), expected)
     config = (tmp_path / "served/triton/toys/config.pbtxt").read_text()
-    assert ('name: "toys"' in config, '{ name: "output" data_type: TYPE_FP32 dims: [3] }' in config) == (True, True)
+    assert 'name: "toys"' in config
+    assert '{ name: "output" data_type: TYPE_FP32 dims: [3] }' in config
 
 
 class Fickle(torch.nn.Linear):

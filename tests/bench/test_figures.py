@@ -79,4 +79,5 @@ def test_power_is_added_over_the_gpus_and_only_the_timed_window_counts(monkeypat
 @pytest.mark.gpu
 def test_nvml_reads_a_real_gpu():
     (meter := gpus.Meter([0])).sample()
-    assert (len(gpus.find_gpus()) > 0, "gpu_memory_bytes" in meter.between(0, 1e12)) == (True, True)
+    assert len(gpus.find_gpus()) > 0
+    assert "gpu_memory_bytes" in meter.between(0, 1e12)

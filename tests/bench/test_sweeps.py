@@ -96,12 +96,10 @@ def test_a_workload_is_timed_in_each_mode_and_a_lacking_precision_is_a_result(me
     one, two, inference, loader, target = (
         {name: each["median"] for name, each in run["metrics"].items()} for run in runs[::2]
     )
-    assert (one["batch_size"], two["batch_size"], one["communication_share"], two["communication_share"] > 0) == (
-        24,
-        48,
-        0,
-        True,
-    )
+    assert one["batch_size"] == 24
+    assert two["batch_size"] == 48
+    assert one["communication_share"] == 0
+    assert two["communication_share"] > 0
     assert sum(two[f"{part}_share"] for part in ("data", "compute", "communication")) == pytest.approx(1)
     assert inference.keys() == loader.keys() >= {"samples_per_second", "step_seconds_p99", "peak_memory_bytes"}
     assert target["seconds_to_target"] > 0
@@ -134,11 +132,9 @@ def test_a_regression_fails_the_comparison(tmp_path, rampup_command):
         (tmp_path / "speed").write_text(speed)
         rampup_command("bench", "--out", speed)
     worse = rampup_command("report", "100", "70", "--fail-on-regression", "--html", "page.html")
-    assert (worse.returncode, "slower" in worse.stdout, ">slower<" in (tmp_path / "page.html").read_text()) == (
-        1,
-        True,
-        True,
-    )
+    assert worse.returncode == 1
+    assert "slower" in worse.stdout
+    assert ">slower<" in (tmp_path / "page.html").read_text()
     assert rampup_command("report", "70", "100", "--fail-on-regression").returncode == 0
 
 

@@ -58,7 +58,9 @@ def test_bad_input_exits_with_2_and_leaves_nothing(quick_command, toys_file, tmp
     for name, text in BROKEN.items():
         (tmp_path / name).write_text(text)
     done = quick_command(*(word.replace("TOYS", str(toys_file)) for word in words.split()), "--out", "new/run")
-    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2, True, False), done.stderr
+    assert done.returncode == 2, done.stderr
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
     assert not (tmp_path / "new").exists()
 
 
@@ -77,7 +79,8 @@ def test_an_out_that_holds_anything_else_is_left_untouched(quick_command, toys_f
         (["train", workload, "--out", "run/result.json"], "Cannot use"),
     ]:
         done = quick_command(*words)
-        assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+        assert done.returncode == 2, done.stderr
+        assert message in done.stderr
     assert "already complete" in quick_command("train", workload, "--out", "run", "--resume").stderr
     assert contents() == before
 
@@ -94,7 +97,8 @@ def test_check_ignores_dropout_and_catches_rows_that_depend_on_their_batch(
 def test_report_sets_runs_side_by_side_with_the_settings_that_differ(quick_command, train):
     runs = [train("mlp", valid_rows=9, lr=lr).path for lr in (0.25, 0.125)]
     lines = [line.split() for line in quick_command("report", *runs).stdout.splitlines()]
-    assert (["lr", "0.25", "0.125"] in lines, [line[0] for line in lines].count("batch_size")) == (True, 0)
+    assert ["lr", "0.25", "0.125"] in lines
+    assert [line[0] for line in lines].count("batch_size") == 0
     assert "only runs, or only sweeps" in quick_command("report", runs[0], ".").stderr
 
 

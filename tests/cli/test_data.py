@@ -29,7 +29,8 @@ def test_inspect_warns_of_sorted_data_and_shuffle_mends_it(tmp_path, quick_comma
     mixed = pq.read_table(tmp_path / "mixed").to_pylist()
     assert sorted(mixed, key=lambda row: row["row"]) == rows != mixed
     again = quick_command("data", "prepare", "a.parquet", "--shuffle", "--out", "mixed")
-    assert (again.returncode, "Choose another --out" in again.stderr) == (2, True)
+    assert again.returncode == 2
+    assert "Choose another --out" in again.stderr
 
 
 def test_a_shuffle_through_many_buckets_gives_the_order_of_one(tmp_path, monkeypatch):

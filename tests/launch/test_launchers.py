@@ -99,7 +99,8 @@ def test_run_gives_a_script_the_variables_of_each_framework(under, rampup_comman
 
 def test_run_ends_all_ranks_when_one_fails(rampup_command):
     done = rampup_command("run", "--devices=3", "--", "sh", "-c", 'test "$RANK" = 1 && exit 7; sleep 1000')
-    assert (done.returncode, "ended with exit status 7" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert "ended with exit status 7" in done.stderr
     assert rampup_command("run", "--", "no-such-command").returncode == 2
 
 
@@ -123,7 +124,8 @@ def test_two_jobs_at_once_on_one_read_only_data_folder_both_finish(alone, tmp_pa
     )
     jobs = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
     first, second = (json.loads(job.communicate()[0]) for job in jobs)
-    assert (first["metrics"], first["out"] != second["out"]) == (second["metrics"], True)
+    assert first["metrics"] == second["metrics"]
+    assert first["out"] != second["out"]
 
 
 def test_a_full_disk_ends_the_job_with_a_usable_checkpoint(alone, train, toys_file, tmp_path):
@@ -138,9 +140,9 @@ def test_a_full_disk_ends_the_job_with_a_usable_checkpoint(alone, train, toys_fi
         "--set=checkpoint_seconds=0.01",
     ]
     done = alone.run(*RAMPUP, *words, "--out", disk / "run", check=False)
-    assert (done.returncode, "Free some space" in done.stderr, "Traceback" in done.stderr) == (1, True, False), (
-        done.stderr
-    )
+    assert done.returncode == 1, done.stderr
+    assert "Free some space" in done.stderr
+    assert "Traceback" not in done.stderr
     shutil.copytree(f"/proc/{alone.pid}/root{disk}/run", tmp_path / "moved")
     resumed = train("wide", out=tmp_path / "moved", rows="4800", epochs=1)
     assert resumed["resumed_from_step"] > 0
@@ -175,5 +177,8 @@ def test_a_cut_link_ends_both_hosts_with_one_message_and_a_usable_checkpoint(tra
 def test_doctor_times_a_real_all_reduce(rampup_command, tmp_path):
     found = json.loads(rampup_command("doctor", "--json").stdout)
     measured = found["all_reduce"]
-    assert (len(found["ranks"]), measured["correct"], found["problems"], list(tmp_path.iterdir())) == (2, True, [], [])
+    assert len(found["ranks"]) == 2
+    assert measured["correct"]
+    assert found["problems"] == []
+    assert list(tmp_path.iterdir()) == []
     assert min(measured["latency_seconds"], measured["bus_bytes_per_second"]) > 0

@@ -48,7 +48,8 @@ def test_ctrl_c_saves_and_says_how_to_go_on(running, tmp_path):
 
 def test_a_run_has_its_folder_to_itself_and_no_rank_outlives_its_launcher(running, rampup_command, toys_file):
     second = rampup_command("train", f"{toys_file}:troubled", "--out", "run", "--resume")
-    assert (second.returncode, "Another rampup is writing" in second.stderr) == (2, True)
+    assert second.returncode == 2
+    assert "Another rampup is writing" in second.stderr
     family = psutil.Process(running.pid).children(recursive=True)
     assert len(family) == 3
     running.kill()

@@ -54,5 +54,6 @@ def test_too_few_unseen_items_are_refused():
 def test_the_synthetic_log_has_its_stated_size_and_is_seeded(size):
     log = synthetic_log(*size)
     assert len(set(zip(log.users.tolist(), log.items.tolist(), strict=True))) == size[2]
-    assert (np.bincount(log.users).min() >= 3, log.items.max() < size[1]) == (True, True)
+    assert np.bincount(log.users).min() >= 3
+    assert log.items.max() < size[1]
     assert np.array_equal(log.items, synthetic_log(*size).items)

@@ -65,4 +65,5 @@ def test_a_tracker_that_fails_does_not_fail_the_run(rampup_command, toys_file, m
     (tmp_path / "wandb.py").write_text("raise OSError('broken')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     done = rampup_command("train", f"{toys_file}:mlp", "--track=wandb")
-    assert (done.returncode, "the run is not in wandb, since it failed: broken" in done.stderr) == (0, True)
+    assert done.returncode == 0
+    assert "the run is not in wandb, since it failed: broken" in done.stderr

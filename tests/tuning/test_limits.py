@@ -18,7 +18,8 @@ from rampup.tuning.verdict import LOOKS, attain
 
 def test_a_target_is_reached_on_seeds_that_the_search_never_used(scripted):
     outcome = scripted().scale(target=0.9)
-    assert (outcome.verdict, outcome.attainment.worst >= 0.9) == ("reached_target", True)
+    assert outcome.verdict == "reached_target"
+    assert outcome.attainment.worst >= 0.9
     assert not {trial.seed for trial in outcome.search} & {trial.seed for trial in outcome.confirmation}
 
 
@@ -107,4 +108,5 @@ def test_a_warning_of_the_prototypes_runs_is_in_the_outcome_on_the_terminal_and_
 
 def test_a_stored_range_is_not_reported_as_a_confidence_interval():
     old = render(Outcome.read(Path(__file__).parents[1] / "formats/1/search/scale.json"))
-    assert ("over the seeds" in old, "confidence" in old) == (True, False)
+    assert "over the seeds" in old
+    assert "confidence" not in old

@@ -43,7 +43,8 @@ def test_it_ends_kept_on_seeds_that_the_search_never_used(scaled):
     assert outcome["speedup"]["low"] > 1
     assert outcome["speedup"]["winner_seconds"] <= max(trial["seconds"] for trial in outcome["confirmation"])
     searched, confirmed = ({trial["seed"] for trial in outcome[stage]} for stage in ("search", "confirmation"))
-    assert (len(confirmed) >= 3, searched & confirmed) == (True, set())
+    assert len(confirmed) >= 3
+    assert searched & confirmed == set()
     assert {probe["settings"]["devices"] for probe in outcome["probes"]} == {1, 2}
 
 
@@ -81,7 +82,9 @@ def test_the_report_shows_everything_in_a_browser_and_keeps_text_as_text(scaled,
     command = [browser, *flags.split(), f"--user-data-dir={tmp_path}", (scaled[0] / "report.html").as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     assert scaled[1]["summary"] in page
-    assert (page.count("<svg"), "synthetic &lt;b&gt;toy&lt;/b&gt;" in page, "<script" in page) == (3, True, False)
+    assert page.count("<svg") == 3
+    assert "synthetic &lt;b&gt;toy&lt;/b&gt;" in page
+    assert "<script" not in page
     assert not re.search(r'(src|href)="(?!#|data:)', page)
     assert all(part in page for part in ("The ladder", "Fused optimizer", "The machine", "--ladder"))
 
@@ -105,7 +108,9 @@ def test_a_prototype_that_does_not_learn_is_reported_as_such(quick_command, toys
 
 def test_a_target_skips_the_reference_and_running_out_of_memory_is_a_result(tmp_path):
     outcome = rampup.scale(toys.hungry(), target=0.1, out=tmp_path, quiet=True)
-    assert (outcome["verdict"], outcome["reference"], outcome["speedup"]["estimate"]) == ("reached_target", [], True)
+    assert outcome["verdict"] == "reached_target"
+    assert outcome["reference"] == []
+    assert outcome["speedup"]["estimate"]
     assert "out_of_memory" in {probe["status"] for probe in outcome["probes"]}
     assert outcome["winner"]["batch_size"] <= 256
 

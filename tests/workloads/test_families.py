@@ -40,7 +40,8 @@ def test_accuracies_agree_with_scikit_learn_whatever_is_in_the_class_folders(sco
     result, found = scored("resnet50", data, data / "test", epochs=2, workers=1)
     truth = [file.split("/")[-2] for file in found["file"]]
     assert result["metrics"]["test"] == {"top1": accuracy_score(truth, found["class"]), "top5": 1}
-    assert (sum(result["rows"].values()), "2 other file(s) passed over" in result["data_label"]) == (110, True)
+    assert sum(result["rows"].values()) == 110
+    assert "2 other file(s) passed over" in result["data_label"]
 
     second.write_bytes(second.read_bytes()[:70])
     with pytest.raises(rampup.InputError, match=rf"^{second} cannot be decoded"):
@@ -77,7 +78,8 @@ def test_a_photo_with_no_box_is_trained_on_as_background(tmp_path, name):
     shapes.save_coco(tmp_path, "val", [2])
     workload = getattr(detection, name)(tmp_path, "tiny")
     totals, weights = workload.loss(workload.model(), workload.collate([workload.train[0]] * 2))
-    assert (0 < totals.sum() < np.inf, weights.tolist()) == (True, [1, 1])
+    assert 0 < totals.sum() < np.inf
+    assert weights.tolist() == [1, 1]
 
 
 def test_dice_agrees_with_scikit_learn(scored, tmp_path):
@@ -125,7 +127,8 @@ def test_berts_loss_is_hugging_faces_and_it_fills_in_blanks(scored, tmp_path):
     (text := tmp_path / "a.txt").write_text("\n".join(sentences(400, 0)))
     (blanks := tmp_path / "blanks.txt").write_text("cats [MASK] run\n\ndogs")
     result, found = scored("bert", text, blanks, epochs=8)
-    assert (found["text"][1:], found["fillers"][0][0] in ("cats", "dogs", "run")) == (["", "dogs"], True)
+    assert found["text"][1:] == ["", "dogs"]
+    assert found["fillers"][0][0] in ("cats", "dogs", "run")
 
     (model := (workload := bert(text, "tiny")).model().eval()).load_state_dict(result.weights)
     (batch,) = rampup.Loader(workload.test, 999, shuffle=False, transform=workload.transform, to="torch")

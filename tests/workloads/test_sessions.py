@@ -202,5 +202,6 @@ def test_the_clickstreams_last_week_has_its_measured_baselines(real_data, tmp_pa
     workload = sessions.workload(real_data / "clickstream", item_column="page 2 (clothing model)")
     result = rampup.train(workload, recipe="fast", epochs=2, out=tmp_path, quiet=True)
     test = result["metrics"]["test"]
-    assert (result["rows"]["test"], test["recall@20"] > 0.55) == (763, True)
+    assert result["rows"]["test"] == 763
+    assert test["recall@20"] > 0.55
     assert [test["markov_recall@20"], test["popularity_recall@20"]] == pytest.approx([0.591, 0.235], abs=0.0005)

@@ -118,9 +118,10 @@ class KerasModule(nn.Module):
 
     def forward(self, inputs: Any) -> Any:
         # Keras has generators of its own. Seeded from torch's, they too follow the step and the rank.
-        for layer in self.keras._flatten_layers() if self.training else ():
-            for generator in layer._seed_generators:
-                generator.state.assign(torch.randint(2**30, (2,)))
+        if self.training:
+            for layer in self.keras._flatten_layers():
+                for generator in layer._seed_generators:
+                    generator.state.assign(torch.randint(2**30, (2,)))
         return self.keras(inputs, training=self.training)
 
     def penalty(self) -> Tensor | int:

@@ -37,13 +37,15 @@ class Meter:
         self._samples: dict[str, list[tuple[float, float]]] = {}
 
     def sample(self) -> None:
+        if not self._handles:
+            return
         nvml, now = _nvml(), time.time()
         readings = {
             "gpu_utilization": (statistics.fmean, lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100),
             "power_watts": (sum, lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000),
             "gpu_memory_bytes": (max, lambda gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used),
         }
-        for name, (joined, read) in readings.items() if self._handles else ():
+        for name, (joined, read) in readings.items():
             with suppress(nvml.NVMLError):  # Not every card has every sensor.
                 self._samples.setdefault(name, []).append((now, joined(list(map(read, self._handles)))))  # type: ignore[operator]
 

@@ -37,7 +37,8 @@ def set_aside_outdated(
 def command_identity(run: Run) -> Identity:
     """Of a foreign command: the scripts that it names, with the local modules that they import."""
     modules: dict[str, str] = {}
-    for name in _SCRIPT.findall(run.command or "") if run.container is None else ():
+    command = "" if run.container else run.command or ""  # A container's scripts lie inside it.
+    for name in _SCRIPT.findall(command):
         as_module = name.replace(".", "/")
         candidates = (Path(run.folder or ".", each) for each in (name, f"{as_module}.py", f"{as_module}/__main__.py"))
         if (path := next(filter(Path.is_file, candidates), None)) is None:

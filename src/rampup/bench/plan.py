@@ -139,45 +139,61 @@ class _Planner:
         benchmark, commands = self.benchmark, self._commands()
         if bool(benchmark.workload) == bool(commands or benchmark.docker):
             raise self._error(f"{self.name} needs either a workload or commands, and not both.")
-        names = [*benchmark.params, *_GIVEN]
         if benchmark.command and (benchmark.executable or (benchmark.docker and benchmark.docker.executable)):
             raise self._error(f"{self.name} has both a command and an executable. Keep one.", "command")
         if benchmark.workload:
             self._check_names(benchmark.workload)
-        for text, keys in [*commands.values(), *((line, ("preparation",)) for line in benchmark.preparation)]:
-            for name in PLACEHOLDER.findall(text):
-                if name.replace("_", "-") not in (each.replace("_", "-") for each in names):
-                    raise self._error(
-                        f"{unknown('placeholder', name, names)} For plain braces, write {{ {name} }}.", *keys
-                    )
+        self._check_placeholders()
         for name, values in benchmark.params.items():
-            if len(set(map(repr, values))) < len(values):
-                raise self._error(f"{name} lists a value twice. To repeat runs, set repeats.", "params", name)
-            key = param_key(name)
             try:
-                if benchmark.workload and key == "precision":
-                    raise InputError("The precision comes from a system's compute-capabilities. Leave it out here.")
-                if benchmark.workload and key in _ENDS and benchmark.mode != "training":
-                    raise InputError(f"{name} ends a training, and the mode is {benchmark.mode}. Leave one out.")
-                for value in values if benchmark.workload and key in Recipe.model_fields else ():
-                    checked_settings({key: value})
+                self._check_param(name, values)
             except InputError as error:
                 raise self._error(error, "params", name) from None
         if benchmark.scaling == "weak" and "batch_size" not in map(param_key, benchmark.params):
             raise self._error("Weak scaling needs a batch-size among the params, for each device.", "scaling")
-        for name, pattern in benchmark.metrics.items():
+        self._check_patterns()
+        self._check_container()
+
+    def _check_placeholders(self) -> None:
+        names = [*self.benchmark.params, *_GIVEN]
+        known = {name.replace("_", "-") for name in names}
+        preparation = [(line, ("preparation",)) for line in self.benchmark.preparation]
+        for text, keys in [*self._commands().values(), *preparation]:
+            for name in PLACEHOLDER.findall(text):
+                if name.replace("_", "-") not in known:
+                    problem = f"{unknown('placeholder', name, names)} For plain braces, write {{ {name} }}."
+                    raise self._error(problem, *keys)
+
+    def _check_param(self, name: str, values: list[Any]) -> None:
+        key, mode = param_key(name), self.benchmark.mode
+        if len(set(map(repr, values))) < len(values):
+            raise InputError(f"{name} lists a value twice. To repeat runs, set repeats.")
+        if not self.benchmark.workload or key not in Recipe.model_fields:
+            return
+        if key == "precision":
+            raise InputError("The precision comes from a system's compute-capabilities. Leave it out here.")
+        if key in _ENDS and mode != "training":
+            raise InputError(f"{name} ends a training, and the mode is {mode}. Leave one out.")
+        for value in values:
+            checked_settings({key: value})
+
+    def _check_patterns(self) -> None:
+        for name, pattern in self.benchmark.metrics.items():
             try:
                 if re.compile(pattern).groups != 1:
                     raise re.error("it needs one group in parentheses, around the number")
             except re.error as error:
                 raise self._error(f"The pattern is not valid: {error}.", "metrics", name) from None
-        for alias in benchmark.docker.mounts if benchmark.docker else ():
-            if not self.file.data.get(alias):
-                problem = (
-                    f"{alias} has no path." if alias in self.file.data else unknown("data alias", alias, self.file.data)
-                )
+
+    def _check_container(self) -> None:
+        docker, data = self.benchmark.docker, self.file.data
+        if docker is None:
+            return
+        for alias in docker.mounts:
+            if not data.get(alias):
+                problem = f"{alias} has no path." if alias in data else unknown("data alias", alias, data)
                 raise self._error(problem, "docker", "mounts", alias)
-        if benchmark.docker and not (benchmark.docker.image or benchmark.docker.path):
+        if not (docker.image or docker.path):
             raise self._error("A container needs an image, or a path to build one in.", "docker")
 
     def _check_names(self, workload: str) -> None:
@@ -189,7 +205,9 @@ class _Planner:
             )
         if recipe not in ("prototype", "fast") and not Path(self._beside(recipe)).is_file():
             raise self._error(f"{unknown('recipe', recipe, ('prototype', 'fast'))} Or give a file.", "recipe")
-        for name in () if file else self.benchmark.params:
+        if file:
+            return
+        for name in self.benchmark.params:
             key = param_key(name)
             if key not in Recipe.model_fields and get_close_matches(key, Recipe.model_fields, cutoff=0.8):
                 raise self._error(unknown("recipe key", key, Recipe.model_fields), "params", name)
@@ -240,11 +258,15 @@ class _Planner:
         shared |= {"scaling": benchmark.scaling, "timeout_seconds": timeout}
         is_brief = benchmark.workload and _ENDS.isdisjoint(map(param_key, benchmark.params))
         shared |= {"repeats": benchmark.repeats or (3 if is_brief else 1), "notes": self.notes}
-        for values in itertools.product(*benchmark.params.values()) if capabilities else ():
+        if not capabilities:
+            return
+        for values in itertools.product(*benchmark.params.values()):
             params = dict(zip(benchmark.params, values, strict=True))
             counts = {"devices": len(system.devices_ids), "nodes": 1}
             counts |= {name: int(params[name] or 1) for name in counts if name in params and benchmark.workload}
-            for capability in capabilities if counts["devices"] <= len(system.devices_ids) else ():
+            if counts["devices"] > len(system.devices_ids):
+                continue
+            for capability in capabilities:
                 texts = self._values(params, capability, system_name, system)
                 how = self._measuring(params, capability, counts) or self._foreign(texts, capability)
                 how["preparation"] = filled("\n".join(benchmark.preparation), texts)

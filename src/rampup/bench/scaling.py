@@ -26,7 +26,9 @@ def scaling_curves(rows: Sequence[Row]) -> list[Curve]:
                 for row in alone + [row for row in study if row.devices > 1 and _strategy(row) == strategy]
             }
             if len(own) > 1:
-                named = [*[hardware] * several_kinds, label, *[strategy] * ("strategy" in study[0].params)]
+                named = [hardware, label] if several_kinds else [label]
+                if "strategy" in study[0].params:
+                    named.append(strategy)
                 points = _points([own[count] for count in sorted(own)], projected=strategy == "ddp")
                 curves.append(
                     Curve(benchmark=benchmark, label=" ".join(named), scaling=study[0].scaling, points=points)

@@ -50,7 +50,7 @@ def as_workload(benchmark: Benchmark, file: SweepFile, beside: Callable[[str], s
     if benchmark.docker and benchmark.preparation:
         notes.append("Its preparation is for the container, and is not run.")
     data = benchmark.data
-    mounted = [file.data.get(alias) for alias in (benchmark.docker.mounts if benchmark.docker else ())]
+    mounted = [file.data.get(alias) for alias in benchmark.docker.mounts] if benchmark.docker else []
     if data is None and mounted:
         present = [beside(path) for path in mounted if path and _holds_something(Path(beside(path)))]
         if benchmark.params.get("data-backend") == ["synthetic"]:

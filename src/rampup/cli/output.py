@@ -80,7 +80,8 @@ def show_training(console: Console, result: dict[str, Any]) -> None:
         console.print(f"It stopped early, after {result['recipe']['patience']} evaluation(s) without improvement.")
     for warning in result["warnings"]:
         console.print(f"Warning: {warning}", style="yellow")
-    console.print(f"The run is in {near(result['out'])}{', with a plot in periods.png' * bool(result['periods'])}.")
+    plot = ", with a plot in periods.png" if result["periods"] else ""
+    console.print(f"The run is in {near(result['out'])}{plot}.")
 
 
 def show_check(console: Console, result: dict[str, Any]) -> None:
@@ -110,25 +111,31 @@ def show_scaling(console: Console, outcome: dict[str, Any]) -> None:
 
 
 def show_finished(console: Console, found: dict[str, Any]) -> None:
-    """The trainings side by side, with the settings in which they differ, and then each search."""
-    runs = [run for run in found["runs"] if run["kind"] == "train"]
+    """Shows the trainings side by side, and then each search."""
+    trainings = [run for run in found["runs"] if run["kind"] == "train"]
+    if trainings:
+        console.print(_side_by_side(trainings), soft_wrap=False)
+    for label in dict.fromkeys(run["data_label"] for run in trainings if run["data_label"]):
+        console.print(f"Data: {label}.")
+    for run in found["runs"]:
+        if run["kind"] == "scale":
+            show_scaling(console, run)
+
+
+def _side_by_side(runs: list[dict[str, Any]]) -> Table:
+    """Makes a table of the settings in which the runs differ, their scores and their speed."""
     shown = table("", *(str(near(run["out"])) for run in runs))
-    for key in runs[0]["recipe"] if runs else ():
-        if len(set(values := [setting(run["recipe"][key]) for run in runs])) > 1:
+    for key in runs[0]["recipe"]:
+        values = [setting(run["recipe"][key]) for run in runs]
+        if len(set(values)) > 1:
             shown.add_row(key, *values)
-    for split, name in dict.fromkeys(
-        (split, name) for run in runs for split, each in run["metrics"].items() for name in each
-    ):
+    scored = [(split, name) for run in runs for split, metrics in run["metrics"].items() for name in metrics]
+    for split, name in dict.fromkeys(scored):
         shown.add_row(f"{split} {name}", *(score(run["metrics"].get(split, {}).get(name)) for run in runs))
     shown.add_row("time", *(duration(run["seconds"]) for run in runs))
     shown.add_row("samples/s", *(amount(run["samples_per_second"]) for run in runs))
     shown.add_row("status", *(run["status"] for run in runs))
-    if runs:
-        console.print(shown, soft_wrap=False)
-    for label in dict.fromkeys(run["data_label"] for run in runs if run["data_label"]):
-        console.print(f"Data: {label}.")
-    for search in (run for run in found["runs"] if run["kind"] == "scale"):
-        show_scaling(console, search)
+    return shown
 
 
 def table(first: str, *others: str, justify: Literal["left", "right"] = "right") -> Table:

@@ -1,4 +1,4 @@
-"""Deciding from the ranks' beats whether a run has stalled, and whose fault that is."""
+"""Noticing a hung rank: deciding from the heartbeats whether a run has stalled, and whose fault that is."""
 
 import time
 from collections import Counter
@@ -6,8 +6,10 @@ from collections import Counter
 from rampup.faults.heartbeat import BACKWARD, LONGEST_EXCUSE_SECONDS, WAITING, Beat, beat_seconds, read_beats
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Failure
+from rampup.wording import first_few
 
 _LONGEST_TICK_SECONDS = 2  # A longer gap between two looks is a suspended job or a sleeping laptop.
+_LIMIT_BEFORE_A_BEAT = 5  # It only sets how often to look until the ranks have started.
 _COLLECTIVE_PARTS = (WAITING, BACKWARD)
 
 
@@ -22,11 +24,22 @@ class Watchdog:
         self._looked = time.monotonic()
 
     def verdict(self) -> Failure | None:
-        """To be asked about once a second or more."""
+        """Gives the failure, once the run has stalled. Ask about once a second or more."""
         before, self._looked = self._looked, time.monotonic()
         self._clock += min(self._looked - before, _LONGEST_TICK_SECONDS)
         if self._clock < self._due:
             return None
+        self._read_beats()
+        limit = min((beat.stall_seconds for beat in self._beats.values()), default=_LIMIT_BEFORE_A_BEAT)
+        self._due = self._clock + min(beat_seconds(limit) / 2, max(1, self._size / 10))
+        still = self._clock - self._moved_at
+        if not self._beats or still < limit:
+            return None
+        message = self._accusation(limit, still)
+        return Failure(kind="failed", message=message, time=time.time()) if message else None
+
+    def _read_beats(self) -> None:
+        """Notes when each rank last beat, and when any last moved on."""
         beats = read_beats(self._folder, self._size)
         for rank, beat in beats.items():
             earlier = self._beats.get(rank)
@@ -35,18 +48,16 @@ class Watchdog:
             if earlier is None or beat.marks != earlier.marks:
                 self._moved_at = self._clock
         self._beats = beats
-        limit = min((beat.stall_seconds for beat in beats.values()), default=5)
-        self._due = self._clock + min(beat_seconds(limit) / 2, max(1, self._size / 10))
-        if not beats or (still := self._clock - self._moved_at) < limit:
-            return None
 
-        silent = [beat for beat in beats.values() if self._clock - self._beat_at[beat.rank] >= limit / 2]
-        least = min(beat.marks for beat in beats.values())
-        suspects = silent or [beat for beat in beats.values() if beat.marks == least]
+    def _accusation(self, limit: float, still: float) -> str | None:
+        """Blames a rank that no longer beats, or else the one that is furthest behind, unless it has an excuse."""
+        beats = self._beats.values()
+        silent = [beat for beat in beats if self._clock - self._beat_at[beat.rank] >= limit / 2]
+        least = min(beat.marks for beat in beats)
+        suspects = silent or [beat for beat in beats if beat.marks == least]
         if any(beat.excused for beat in suspects) and still < max(limit, LONGEST_EXCUSE_SECONDS):
             return None
-        message = self._silent(silent[0], still) if silent else self._stalled(suspects, still)
-        return Failure(kind="failed", message=message, time=time.time())
+        return self._silent(silent[0], still) if silent else self._stalled(suspects, still)
 
     def _silent(self, beat: Beat, seconds: float) -> str:
         return (
@@ -60,8 +71,7 @@ class Watchdog:
         advice = "If it only needs more time, raise stall_seconds."
         if self._size > 1 and beat.part in _COLLECTIVE_PARTS and (beat.part == WAITING or len(stacks) == 1):
             hosts = sorted({each.host for each in self._beats.values()})
-            shown = ", ".join(hosts[:8]) + ", ..." * (len(hosts) > 8)
-            cause = f"the network between {shown} is down, or " if len(hosts) > 1 else ""
+            cause = f"the network between {first_few(hosts)} is down, or " if len(hosts) > 1 else ""
             advice = f"All ranks are alive and waiting for each other: {cause}the model differs between ranks. {advice}"
         return f"{beat.who} has stalled for {seconds:.0f} s at step {beat.step:,}, {beat.part}. {advice}\n{beat.stack}"
 

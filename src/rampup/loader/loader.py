@@ -113,8 +113,9 @@ class Loader:
         )
         if to != "numpy":
             self._feed.require_tensors()
-        for warning in self._feed.warnings() if world.rank == 0 else ():
-            warnings.warn(warning, stacklevel=2)
+        if world.rank == 0:
+            for warning in self._feed.warnings():
+                warnings.warn(warning, stacklevel=2)
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""

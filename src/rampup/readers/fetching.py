@@ -30,8 +30,9 @@ def fetch(name: str, progress: Progress) -> Path:
         raise unknown("data set", name, PUBLISHED)
     folder = cached(name)
     with making_folder(folder) as partial:
-        for download in PUBLISHED[name].downloads if partial else ():
-            assert partial is not None
+        if partial is None:
+            return folder
+        for download in PUBLISHED[name].downloads:
             packed = partial.with_name(download.name)
             _download(name, packed, progress)
             if download.content is None:

@@ -63,7 +63,9 @@ def read_log(prepared: Prepared) -> tuple[Log, HeldOut | None, str]:
     roles = {"user": manifest.columns[who], "item": manifest.columns["item"]}
     roles["time"] = manifest.columns.get("time", "the order of the rows")
     remarks = [", ".join(f"{role} = {name}" for role, name in roles.items())]
-    return log, test, "; ".join(remarks + [manifest.dropped_text()] * bool(manifest.dropped))
+    if manifest.dropped:
+        remarks.append(manifest.dropped_text())
+    return log, test, "; ".join(remarks)
 
 
 def leave_last_out(log: Log, negatives: int, test: HeldOut | None = None) -> Split:

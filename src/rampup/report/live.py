@@ -77,8 +77,9 @@ class Display:
 
         def update() -> None:
             nonlocal logged_at
-            for line in log.lines() if detailed else ():
-                self.say(redacted(line))
+            if detailed:
+                for line in log.lines():
+                    self.say(redacted(line))
             for event in _parsed(events.lines()):
                 if "progress" in event:
                     bar.update(task, total=1, completed=event["progress"], status=_status(event))

@@ -21,7 +21,7 @@ def plot_periods(result: Result, path: Path) -> None:
         for name, colour in zip(names, PALETTE, strict=False):
             label = "model" if name == quality else name.removesuffix(f"_{quality}")
             label += f", mean {result.metrics['test'][name]:.3f}" if result.metrics else ""
-            style = {"marker": "o" * (len(periods) <= 60), "markersize": 3, "linewidth": 1.2}
+            style = {"marker": "o" if len(periods) <= 60 else "", "markersize": 3, "linewidth": 1.2}
             scores.plot(
                 [each.metrics.get(name) for each in periods],
                 color=colour,

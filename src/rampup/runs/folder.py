@@ -212,6 +212,11 @@ def require_free(folder: RunFolder, spec: RunSpec | None, resume: bool) -> RunSp
         return None  # It ended before its first step, so there is nothing to lose.
     if earlier.kind != spec.kind:
         raise InputError(f"{folder.path} already holds a run of `rampup {earlier.kind}`. Choose another --out.")
+    _require_resumable(folder, spec, earlier, resume, has_identity)
+    return earlier
+
+
+def _require_resumable(folder: RunFolder, spec: RunSpec, earlier: RunSpec, resume: bool, has_identity: bool) -> None:
     conflict = spec.conflict(earlier)
     if not resume:
         or_resume = "" if conflict or spec.kind == "check" else ", or pass --resume to continue it"
@@ -221,7 +226,6 @@ def require_free(folder: RunFolder, spec: RunSpec | None, resume: bool) -> RunSp
         raise InputError(f"{folder.result} is damaged, and the run is over. Its weights are in {folder.model.name}.")
     if conflict and (earlier.format == 1 or not (result or has_identity)):
         raise InputError(f"The run in {folder.path} began with {conflict}. Resume it so, or choose another --out.")
-    return earlier
 
 
 def _holds_work(folder: RunFolder) -> bool:

@@ -1,5 +1,6 @@
 """What makes two runs the same work. Everything that reuses earlier work asks `difference`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +68,7 @@ def difference(earlier: Identity, now: Identity, same_code: bool = False) -> str
 
     With `same_code` the user vouches for the code, and for the files of which it is not known what the code reads.
     """
-
-    def differs(part: str) -> bool:
-        then, today = getattr(earlier, part), getattr(now, part)
-        return then is not None and today is not None and then != today
-
+    differs = partial(_differs, earlier, now)
     if options := _changed_options(earlier.options, now.options):
         return options
     if recipe := _changed_recipe(earlier, now):
@@ -86,8 +83,10 @@ def difference(earlier: Identity, now: Identity, same_code: bool = False) -> str
         return "the data has changed"
     if differs("shapes"):
         return "the model's parameters have changed in name or shape"
-    if same_code:
-        return None
+    return None if same_code else _changed_code(earlier, now)
+
+
+def _changed_code(earlier: Identity, now: Identity) -> str | None:
     if place := _differing_in_both(earlier.folders, now.folders):
         return f"the data in {place} has changed{_HARMLESS}"
     if file := _changed_file(earlier.options, now.options):
@@ -97,7 +96,15 @@ def difference(earlier: Identity, now: Identity, same_code: bool = False) -> str
     if earlier.modules is not None and now.modules is not None:
         names = [name or "the workload's file" for name in _differing(earlier.modules, now.modules)]
         return f"the code in {', '.join(names)} has changed{_HARMLESS}" if names else None
-    return f"the workload's code has changed{_HARMLESS}" if differs("functions") or differs("file_bytes") else None
+    if _differs(earlier, now, "functions") or _differs(earlier, now, "file_bytes"):
+        return f"the workload's code has changed{_HARMLESS}"
+    return None
+
+
+def _differs(earlier: Identity, now: Identity, part: str) -> bool:
+    """A part that either side does not know counts as the same."""
+    then, today = getattr(earlier, part), getattr(now, part)
+    return then is not None and today is not None and then != today
 
 
 def _differing(earlier: dict[str, str], now: dict[str, str]) -> list[str]:

@@ -20,6 +20,7 @@ from rampup.readers.images.masks import Masked, find_images, read_masked
 from rampup.readers.splits import sizes_text, with_held_out
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
+from rampup.wording import first_few
 from rampup.workload import Workload
 from rampup.workloads.catalogue import Decoded, Size, on_synthetic, recipes, synthetic_rows
 from rampup.workloads.pictures import WORKERS
@@ -126,7 +127,7 @@ def _real(data: Path, found: Masked, patch: tuple[int, ...], recipe: Recipe) -> 
         )
         for split, (origin, rows) in parts.items()
     }
-    values = ", ".join(map(str, found.values[:8])) + ", ..." * (len(found.values) > 8)
+    values = first_few(found.values)
     label = (
         f"{data.name}, {found.dims}-D, mask values {values}: {sizes_text(parts)}; {repeats} patch(es) of each an epoch"
     )

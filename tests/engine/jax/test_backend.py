@@ -98,7 +98,8 @@ def test_a_setting_that_an_own_optimizer_ignores_is_refused(train):
 
 def test_fp16_skips_the_steps_that_overflow(train):
     result = train("jax:mlp", form="huge", precision="fp16")
-    assert (0 < result["skipped_steps"] < 20, result["metrics"]["valid"]["accuracy"] > 0.7) == (True, True)
+    assert 0 < result["skipped_steps"] < 20
+    assert result["metrics"]["valid"]["accuracy"] > 0.7
 
 
 def test_a_scalar_loss_trains_as_it_stands(train):

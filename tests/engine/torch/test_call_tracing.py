@@ -61,7 +61,10 @@ def test_a_watched_model_is_left_as_it_was():
         model.seen.append(1)
         model.cache = model.table.weight.mul_(2)
         model.eval()
-    assert (model.offset, model.seen, hasattr(model, "cache"), model.training) == (0, [], False, True)
+    assert model.offset == 0
+    assert model.seen == []
+    assert not (hasattr(model, "cache"))
+    assert model.training
     assert torch.equal(model.table.weight, weights)
 
 

@@ -98,7 +98,9 @@ def test_slurm_accepts_each_juelich_script(submit, cluster, site, dev):
 def test_what_could_never_run_is_not_queued(submit, cluster, tmp_path, options, command, message):
     (tmp_path / "missing_extra.py").write_text("import no_such_extra")
     done = submit(options, command, check=False)
-    assert (done.returncode, message in done.stderr, (tmp_path / "runs").exists()) == (2, True, False), done.stderr
+    assert done.returncode == 2, done.stderr
+    assert message in done.stderr
+    assert not ((tmp_path / "runs").exists())
 
 
 def test_a_script_submitted_from_inside_a_job_gets_its_own_ranks_and_no_binding(cluster, tmp_path):
@@ -117,7 +119,8 @@ def test_a_script_submitted_from_inside_a_job_gets_its_own_ranks_and_no_binding(
 
 def test_doctor_reduces_across_the_allocation(cluster):
     found = json.loads(cluster("salloc", "--nodes=2", "rampup", "doctor", "--json").stdout)
-    assert ([rank["host"] for rank in found["ranks"]], found["all_reduce"]["correct"]) == (["node-a", "node-b"], True)
+    assert [rank["host"] for rank in found["ranks"]] == ["node-a", "node-b"]
+    assert found["all_reduce"]["correct"]
 
 
 def test_scale_searches_over_node_counts_and_survives_its_time_notice(submit, cluster, tmp_path):

@@ -93,7 +93,8 @@ def test_the_first_node_of_the_list_hosts_the_meeting(monkeypatch, nodes, hosts)
     assert meeting.torch_address[0] == hosts.split()[0]
     os.environ.update(SLURM_JOB_ID="8", RAMPUP_HOST_SUFFIX="i")
     other = find_rendezvous(World(1, 4, launcher="srun"))
-    assert (other.torch_port != meeting.torch_port, other.hosts[0].split(".")[0][-1]) == (True, "i")
+    assert other.torch_port != meeting.torch_port
+    assert other.hosts[0].split(".")[0][-1] == "i"
 
 
 def test_one_task_in_all_but_two_per_node_names_both_settings(monkeypatch):

@@ -117,7 +117,9 @@ def test_each_type_follows_the_policy(tmp_path, kind):
     batch = everything(save(tmp_path / "a.parquet", **columns) if kind == "parquet" else pa.table(columns), to="torch")
     dtypes = [torch.int64, torch.float32, torch.bool, torch.int16, torch.uint8]
     assert [batch[name].dtype for name in list(columns)[:5]] == dtypes
-    assert (batch["fixed"].shape, batch["tensor"].shape, batch["float"][1].isnan()) == ((2, 2), (2, 2, 3), True)
+    assert batch["fixed"].shape == (2, 2)
+    assert batch["tensor"].shape == (2, 2, 3)
+    assert batch["float"][1].isnan()
     assert {name: batch[name].tolist() for name in list(batch)[5:]} == {
         "list": [[1, 2], []],
         "price": [0.1, 1.15],

@@ -71,8 +71,9 @@ class TorchBackend:
         self._parameters = list(self.model.parameters())
 
         native = {id(weight) for weight in sparse.sparse_weights(self.model)}
-        for table in sparse.large_tables(self.model) if run.recipe.sparse else ():
-            table.sparse = True
+        if run.recipe.sparse:
+            for table in sparse.large_tables(self.model):
+                table.sparse = True
         self._tables = sparse.sparse_weights(self.model)
         built = build_optimizer(run.workload, run.recipe, self.model, run.spec.asked_keys)
         self.optimizer, self.recipe, self._optimizer_notes = built.optimizer, built.recipe, built.notes

@@ -45,10 +45,12 @@ def _score(run: RunContext, backend: Backend, name: str, step: int) -> PeriodSco
 
 def mean_scores(periods: Sequence[PeriodScore]) -> dict[str, dict[str, float]]:
     """The plain mean over the periods, and the mean over all their rows. A period with none to score is in neither."""
+    if not periods:
+        return {}
     plain, weighted = {}, {}
-    for name in periods[0].metrics if periods else ():
+    for name in periods[0].metrics:
         counted = [period for period in periods if period.weights.get(name)]
         values, weights = [each.metrics[name] for each in counted], [each.weights[name] for each in counted]
         plain[name] = statistics.fmean(values) if counted else math.nan
         weighted[name] = statistics.fmean(values, weights) if counted else math.nan
-    return {"test": plain, "test_weighted": weighted} if periods else {}
+    return {"test": plain, "test_weighted": weighted}

@@ -132,10 +132,10 @@ def remembered() -> list[Job]:
 
 def states(jobs: Sequence[Job]) -> list[State]:
     """The queue forgets a job minutes after its end. Then the script's own note says how it ended, or else sacct."""
+    if not jobs:
+        return []
     queued = {}
-    for line in (
-        slurm("squeue", "--noheader", "--me", "--states=all", "--format=%i|%T|%R|%j").splitlines() if jobs else ()
-    ):
+    for line in slurm("squeue", "--noheader", "--me", "--states=all", "--format=%i|%T|%R|%j").splitlines():
         if len(fields := line.split("|", 3)) == 4:
             queued[fields[0], fields[3]] = State(state=fields[1], detail=fields[2])
     return [queued.get((str(job.id), job.name)) or _past_state(job) for job in jobs]

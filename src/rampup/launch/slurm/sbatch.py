@@ -91,7 +91,7 @@ def _directives(job: JobRequest) -> list[str]:
         "open-mode": "append",
         "mail-user": job.mail and _matching(r"\w[\w.+%-]*(@[\w.-]+)?", job.mail, "a mail address"),
         "mail-type": job.mail and "END,FAIL",
-        "signal": job.resumable and f"{'B:' * (job.words[0] == 'scale')}USR1@{notice}",
+        "signal": job.resumable and (f"B:USR1@{notice}" if job.words[0] == "scale" else f"USR1@{notice}"),
     }
     extra = [
         _matching(r"--[a-z][a-z-]*(=.+)?", option, "of the form --name=value").partition("=") for option in job.options

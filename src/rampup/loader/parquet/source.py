@@ -55,7 +55,10 @@ class Parquet:
         """Raises now what converting a batch would raise later, as far as the footers tell."""
         whole = (types.is_integer, types.is_boolean)
         names = {field.name for field in self.files.schema if any(test(field.type) for test in whole)}
-        for group in self.files.groups if (names := names - set(self.fill_nulls)) else ():
+        names -= set(self.fill_nulls)
+        if not names:
+            return
+        for group in self.files.groups:
             for name, statistics in self.files.statistics(group, names).items():
                 if statistics.null_count:
                     raise nulls_error(f"Column {name!r} of {group.file.path}")

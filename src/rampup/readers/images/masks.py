@@ -122,7 +122,8 @@ def _array(path: Path, is_mask: bool) -> NDArray[Any]:
         except (OSError, ValueError, EOFError, zlib.error, nibabel.filebasedimages.ImageFileError):
             raise InputError(f"{path} is cut short, or is not an array of numbers. Replace or remove it.") from None
     if array.dtype.kind not in "biuf" or (is_mask and array.dtype.kind == "f" and (array != array.round()).any()):
-        raise InputError(f"{path} holds other things than {'whole ' * is_mask}numbers. Replace or remove it.")
+        expected = "whole numbers" if is_mask else "numbers"
+        raise InputError(f"{path} holds other things than {expected}. Replace or remove it.")
     return array.astype(np.int64) if is_mask else array
 
 

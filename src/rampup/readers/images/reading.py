@@ -55,36 +55,60 @@ def read_images(path: PathLike, channels: Literal[1, 3] | None = None) -> dict[s
 
 
 def _read(root: Path) -> dict[str, Images]:
+    """Tries each layout in turn, the least ambiguous first."""
     if root.is_file():
         return _file(root)
     if (root / "data.mdb").is_file():
         return {"train": read_lmdb(root)}
     entries = [entry for entry in sorted(root.iterdir()) if not is_clutter(entry.name)]
-    if idx := [entry for entry in entries if re.search(r"images.idx3", entry.name.lower()) and entry.is_file()]:
-        unpacked = {file.name.removesuffix(".gz"): file for file in idx}
-        return {
-            split: _idx(_only(files)) for split, files in by_split(unpacked.values(), lambda file: file.name).items()
-        }
+    if splits := _idx_files(entries):
+        return splits
     folders = [entry for entry in entries if entry.is_dir() and any(map(_holds_images, walk(entry, is_clutter)))]
+    if splits := _archives(entries, folders):
+        return splits
+    if _are_splits(folders):
+        return _one_for_each_split(folders)
+    is_only_a_wrapper = len(folders) == 1 and not _is_class(folders[0]) and not any(map(_holds_images, entries))
+    return _read(folders[0]) if is_only_a_wrapper else _tables_or_class_folders(root)
+
+
+def _idx_files(entries: list[Path]) -> dict[str, Images]:
+    found = [entry for entry in entries if re.search(r"images.idx3", entry.name.lower()) and entry.is_file()]
+    if not found:
+        return {}
+    packed_or_not = {file.name.removesuffix(".gz"): file for file in found}
+    splits = by_split(packed_or_not.values(), lambda file: file.name)
+    return {split: _idx(_only(files)) for split, files in splits.items()}
+
+
+def _archives(entries: list[Path], folders: list[Path]) -> dict[str, Images]:
+    """Reads one `.npz`, or one for each split."""
     archives = [entry for entry in entries if entry.suffix.lower() == ".npz"]
-    if len(archives) == 1 or (archives and all(split_of(archive.name) for archive in archives)):
-        if rival := next((folder for folder in folders if any(map(is_picture, walk(folder, is_clutter)))), None):
+    if not archives or (len(archives) > 1 and not all(split_of(archive.name) for archive in archives)):
+        return {}
+    for folder in folders:
+        if any(map(is_picture, walk(folder, is_clutter))):
             raise InputError(
-                f"Either {archives[0]} or folders such as {rival} could be the images. Give that file's path, or "
+                f"Either {archives[0]} or folders such as {folder} could be the images. Give that file's path, or "
                 "move one of them away."
             )
-        return _npz(archives[0]) if len(archives) == 1 else _one_for_each_split(archives)
+    return _npz(archives[0]) if len(archives) == 1 else _one_for_each_split(archives)
+
+
+def _are_splits(folders: list[Path]) -> bool:
     all_named = len(folders) > 1 and all(split_of(folder.name) for folder in folders)
-    if any(split_of(folder.name) == "train" and (all_named or not _is_class(folder)) for folder in folders):
-        return _one_for_each_split(folders)
-    if len(folders) == 1 and not _is_class(folders[0]) and not any(map(_holds_images, entries)):
-        return _read(folders[0])
+    return any(split_of(folder.name) == "train" and (all_named or not _is_class(folder)) for folder in folders)
+
+
+def _tables_or_class_folders(root: Path) -> dict[str, Images]:
+    """Reads whichever there are more of: Parquet files or pictures."""
     files = [each.path for each in find_files([root], lambda _: True, "files", is_clutter)]
     pictures = list(filter(is_picture, files))
     others = [file for file in files if not is_picture(file) and not any(map(is_hidden, file.relative_to(root).parts))]
-    if len(tables := list(filter(is_parquet, others))) > len(pictures):
-        named_tables = by_split(tables, lambda file: str(file.relative_to(root)))
-        return {split: _parquet(each) for split, each in named_tables.items()}
+    tables = list(filter(is_parquet, others))
+    if len(tables) > len(pictures):
+        splits = by_split(tables, lambda file: str(file.relative_to(root)))
+        return {split: _parquet(each) for split, each in splits.items()}
     if not pictures:
         raise InputError(f"{root} holds no images in any known form. Check the path.")
     return {"train": dataclasses.replace(_class_folders(root, pictures), strays=others)}
@@ -149,9 +173,8 @@ def _class_folders(root: Path, files: list[Path]) -> Images:
 
 def _idx(images: Path) -> Images:
     stem = re.sub(r"images(.)idx3", r"labels\1idx1", images.name.removesuffix(".gz"), flags=re.IGNORECASE)
-    if not (
-        labels := next((path for name in (stem, f"{stem}.gz") if (path := images.with_name(name)).is_file()), None)
-    ):
+    labels = next(filter(Path.is_file, map(images.with_name, (stem, f"{stem}.gz"))), None)
+    if labels is None:
         raise InputError(f"{images} has no {stem} beside it. Get that too.")
     return in_memory(_idx_array(images), _idx_array(labels), str(images))
 
@@ -187,7 +210,9 @@ def _npz(path: Path) -> dict[str, Images]:
 
 def _named(pattern: str, names: list[str], where: Path) -> str:
     found = [name for name in names if any(re.fullmatch(pattern, word) for word in re.split(r"[\W_]+", name.lower()))]
-    if len(found := [name for name in found if re.fullmatch(pattern, name.lower())] or found) != 1:
+    exact = [name for name in found if re.fullmatch(pattern, name.lower())]
+    found = exact or found
+    if len(found) != 1:
         usual = "image" if pattern == _IMAGE_NAMES else "label"
         raise InputError(f"{where}: which of {', '.join(names)} holds the {usual}s? Name just that one {usual!r}.")
     return found[0]

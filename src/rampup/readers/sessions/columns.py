@@ -82,37 +82,46 @@ def _require_within(name: str, ids: NDArray[Any], largest: int) -> None:
 
 
 def choose_columns(stored: pa.Schema, features: Sequence[Feature], options: LogOptions, where: str) -> SessionColumns:
-    """By the options, or else by the schema's tags, or without a schema by their usual names."""
+    """Chooses by the options, or else by the schema's tags, or without a schema by the columns' usual names."""
     lists = {field.name: field.type.value_type for field in stored if _holds_numbers(field.type)}
     whole = [name for name, kind in lists.items() if pa.types.is_integer(kind)]
     for feature in features:
         if feature.is_item and feature.name not in stored.names:
             raise InputError(f"The schema's item column {feature.name!r} is not in {where}. Try --set schema=none.")
+    items = options.item_column or _item_column(stored, whole, features, where)
+
+    def side_features(kind: str, candidates: list[str]) -> list[str]:
+        if (given := options.features(kind)) is not None:
+            return [_among(name, candidates, f"{kind} list column") for name in given if name != items]
+        return [name for name in _usual_features(kind, candidates, features) if name != items]
+
+    categorical = side_features("categorical", whole)
+    continuous = side_features("continuous", [name for name in lists if name not in categorical])
+    ids = [_among(items, whole, "item_column"), *categorical]
+    largest = {each.name: each.largest for each in features if each.name in ids and each.largest}
+    return SessionColumns(ids[0], categorical, continuous, sorted(lists.keys() - {*ids, *continuous}), largest)
+
+
+def _item_column(stored: pa.Schema, whole: list[str], features: Sequence[Feature], where: str) -> str:
+    """Finds the one list of whole numbers that is tagged or named as the items, or is named as nothing else."""
     tagged = [each.name for each in features if each.is_item and each.name in whole]
     named = [name for name in _named(_ITEM, stored.names) if pa.types.is_nested(stored.field(name).type)]
-    if named and not (options.item_column or tagged or set(named) & set(whole)):
+    if named and not tagged and set(named).isdisjoint(whole):
         raise InputError(f"{where}: the items in {named[0]!r} are not whole numbers. Encode them, or give the raw log.")
-    unnamed = [name for name in whole if name not in _named("|".join(USUAL_FEATURES.values()), whole)]
-    items = [options.item_column] if options.item_column else tagged or _named(_ITEM, whole) or unnamed
-    if len(items) != 1:
+    side_features = _named("|".join(USUAL_FEATURES.values()), whole)
+    candidates = tagged or _named(_ITEM, whole) or [name for name in whole if name not in side_features]
+    if len(candidates) != 1:
         raise InputError(
             f"{where}: which column holds each session's items? Lists of whole numbers are in: "
             f"{', '.join(map(repr, whole)) or 'none'}. Say it with --set item_column=NAME."
         )
+    return candidates[0]
 
-    def chosen(kind: str, candidates: list[str]) -> list[str]:
-        if (given := options.features(kind)) is None:
-            found = [each.name for each in features if kind in each.tags and each.name in candidates]
-            return [
-                name for name in (found if features else _named(USUAL_FEATURES[kind], candidates)) if name not in items
-            ]
-        return [_among(name, candidates, f"{kind} list column") for name in given if name not in items]
 
-    categorical = chosen("categorical", whole)
-    continuous = chosen("continuous", [name for name in lists if name not in categorical])
-    ids = [_among(items[0], whole, "item_column"), *categorical]
-    largest = {each.name: each.largest for each in features if each.name in ids and each.largest}
-    return SessionColumns(ids[0], categorical, continuous, sorted(lists.keys() - {*ids, *continuous}), largest)
+def _usual_features(kind: str, candidates: list[str], features: Sequence[Feature]) -> list[str]:
+    if not features:
+        return _named(USUAL_FEATURES[kind], candidates)
+    return [each.name for each in features if kind in each.tags and each.name in candidates]
 
 
 def _holds_numbers(kind: pa.DataType) -> bool:

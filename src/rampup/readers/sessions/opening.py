@@ -59,7 +59,8 @@ def _remarks(path: Path, columns: SessionColumns, days: list[Day], used: list[Da
     if (path / MANIFEST).exists():
         log = (about := Sessions.read(path / MANIFEST)).log
         remarks = [f"item = {log.columns['item']}, time = {log.columns['time']}, sessions by {about.cut_by}"]
-        remarks += [log.dropped_text()] * bool(log.dropped)
+        if log.dropped:
+            remarks.append(log.dropped_text())
     names = {"side features": columns.names[1:], "unused": columns.unused}
     remarks += [f"{what}: {', '.join(each)}" for what, each in names.items() if each]
     counts = {"empty": len(days) - len(used), "missing": days[-1].number - days[0].number + 1 - len(days)}

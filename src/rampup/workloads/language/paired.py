@@ -210,8 +210,10 @@ def _real(
             members[split][name] = tokens.framed(encoded, length)
             cut += int((encoded.lengths > length - 2).sum())
     remarks = [f"{data.name}, {' to '.join(pairs.names)}: {sizes_text(parts)}"]
-    remarks += [f"{pairs.dropped:,} pair(s) with an empty side left out"] * bool(pairs.dropped)
-    remarks += [f"{cut:,} text(s) cut to {lengths[0]} and {lengths[1]} tokens"] * bool(cut)
+    if pairs.dropped:
+        remarks.append(f"{pairs.dropped:,} pair(s) with an empty side left out")
+    if cut:
+        remarks.append(f"{cut:,} text(s) cut to {lengths[0]} and {lengths[1]} tokens")
     return tokens, pairs.names[0], members | {"data_label": "; ".join(remarks), **recipes(recipe)}
 
 

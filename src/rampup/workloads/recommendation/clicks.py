@@ -97,7 +97,8 @@ def _clicks(kind: Callable[..., nn.Module], most_ids: int, published: Recipe, ab
             numbers, sizes = max(1, len(layout.continuous)), layout.sizes
             read = f"label = {layout.label}, {len(layout.continuous)} numbers, {len(sizes)} categories"
             counts = ", ".join(f"{count:,} {split}" for split, count in layout.rows.items())
-            counts += f"; {', '.join(layout.unlabelled)} passed over for lack of labels" * bool(layout.unlabelled)
+            if layout.unlabelled:
+                counts += f"; {', '.join(layout.unlabelled)} passed over for lack of labels"
             members = {
                 **{split: clicks.path / f"{split}.parquet" for split in layout.rows},
                 **recipes(recipe),
