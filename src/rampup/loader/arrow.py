@@ -9,7 +9,6 @@ import pyarrow as pa
 from pyarrow import types
 
 from rampup.errors import InputError, unknown
-from rampup.loader.parquet.schemas import is_list, plain_type
 from rampup.loader.ragged import Ragged
 
 
@@ -107,3 +106,22 @@ def _filled(array: pa.Array, filler: Any) -> pa.Array:
     except (pa.ArrowException, OverflowError):
         raise InputError(f"is {array.type}, so fill_nulls cannot fill it with {filler!r}. Give such a value") from None
     return array.fill_null(value) if array.null_count else array
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(types.is_list(kind) or types.is_large_list(kind))
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type without what only says how a writer stored it."""
+    if types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if types.is_string(kind) or types.is_string_view(kind):
+        return pa.large_string()
+    if types.is_binary(kind) or types.is_binary_view(kind):
+        return pa.large_binary()
+    if is_list(kind):
+        return (pa.list_ if types.is_list(kind) else pa.large_list)(plain_type(kind.value_type))
+    if types.is_fixed_size_list(kind):
+        return pa.list_(plain_type(kind.value_type), kind.list_size)
+    return kind

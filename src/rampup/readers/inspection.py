@@ -7,11 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rampup.errors import InputError
-from rampup.loader.arrow import check_schema
+from rampup.loader.arrow import check_schema, is_list
 from rampup.loader.lanes import plan_layout
 from rampup.loader.parquet.advice import layout_warnings, sorted_columns
 from rampup.loader.parquet.files import ParquetFiles
-from rampup.loader.parquet.schemas import is_list
 
 
 def describe_files(files: ParquetFiles, budget: int) -> dict[str, Any]:

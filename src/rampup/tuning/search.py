@@ -23,7 +23,7 @@ _SHORT_RUNS = (1 / 12, 1 / 5, 1 / 2)  # of the prototype's length
 _SHORTER, _LONGER, _MUCH_LONGER = 0.7, 1.25, 1.5  # factors on the epochs
 _FEWER_SAMPLES = 0.55  # the most that halving the batch can save
 _RATE_DOUBLINGS = 6
-_MOVES = 8  # to strengthen a finalist
+_MOVES = 9  # to strengthen a finalist
 _RIVAL_SHARE = 0.9  # of the best time so far, which a rival must promise to beat
 CLOCK_SLACK = 1.5  # of a time limit over the expected time
 
@@ -198,21 +198,30 @@ class Search:
     def _checked(self, recipe: Recipe) -> Recipe:
         """The quickest of many trials was probably lucky. Strengthens it until it reaches the bar on other seeds.
 
-        It is made longer while that clearly helps. Otherwise it moves towards the prototype, whose quality is known.
+        It is made longer while that clearly helps. Then it gets half the rate too, since short trials favour a high
+        one. Otherwise it moves towards the prototype, whose quality is known.
         """
         scores = {recipe: self._on_other_seeds(recipe)}
-        lengthen = True
+        lengthen = halve_rate = True
         for move in range(_MOVES):
             if scores[recipe] >= self._bar:
                 return recipe
             longer = recipe.replace(epochs=rounded(recipe.epochs * _LONGER))
-            rival = longer if lengthen and longer.epochs <= self._problem.longest else self._gentler(recipe, move)
+            calmer = longer.replace(lr=rounded(recipe.lr / 2))
+            if longer.epochs <= self._problem.longest and (lengthen or halve_rate):
+                rival = longer if lengthen else calmer
+            else:
+                rival = self._gentler(recipe, move)
             if self.expected_seconds(rival) > _RIVAL_SHARE * self._problem.seconds:
                 break
             scores[rival] = self._on_other_seeds(rival)
             helped = scores[rival] - scores[recipe] > (self._bar - scores[recipe]) / 3
-            lengthen = rival is not longer or helped
-            recipe = rival if lengthen else recipe
+            if rival is longer and not helped:
+                lengthen = False
+            elif rival is calmer and not helped:
+                halve_rate = False
+            else:
+                recipe, lengthen = rival, True
         return max(scores, key=scores.__getitem__)
 
     def _on_other_seeds(self, recipe: Recipe) -> float:

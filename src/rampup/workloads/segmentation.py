@@ -127,7 +127,7 @@ def _real(data: Path, found: Masked, patch: tuple[int, ...], recipe: Recipe) -> 
         )
         for split, (origin, rows) in parts.items()
     }
-    values = first_few(found.values)
+    values = first_few(found.values.tolist())
     label = (
         f"{data.name}, {found.dims}-D, mask values {values}: {sizes_text(parts)}; {repeats} patch(es) of each an epoch"
     )

@@ -15,7 +15,8 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from rampup.errors import InputError
-from rampup.loader.parquet.schemas import common_schema, partition_values, plain_type
+from rampup.loader.arrow import plain_type
+from rampup.loader.parquet.schemas import common_schema, partition_values
 from rampup.loader.paths import PathLike, find_files
 
 _MAGIC = b"PAR1"

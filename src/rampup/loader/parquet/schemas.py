@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from rampup.errors import InputError, unknown
+from rampup.loader.arrow import plain_type
 from rampup.loader.paths import Found
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
@@ -64,25 +65,6 @@ def _promoted(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return pa.unify_schemas(both, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return bool(types.is_list(kind) or types.is_large_list(kind))
-
-
-def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The type without what only says how a writer stored it."""
-    if types.is_dictionary(kind):
-        return plain_type(kind.value_type)
-    if types.is_string(kind) or types.is_string_view(kind):
-        return pa.large_string()
-    if types.is_binary(kind) or types.is_binary_view(kind):
-        return pa.large_binary()
-    if is_list(kind):
-        return (pa.list_ if types.is_list(kind) else pa.large_list)(plain_type(kind.value_type))
-    if types.is_fixed_size_list(kind):
-        return pa.list_(plain_type(kind.value_type), kind.list_size)
-    return kind
 
 
 def partition_values(files: Sequence[Found]) -> list[dict[str, Any]]:

@@ -11,9 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rampup.errors import InputError, unknown
-from rampup.loader.arrow import from_arrow
+from rampup.loader.arrow import from_arrow, is_list
 from rampup.loader.parquet.files import ParquetFiles
-from rampup.loader.parquet.schemas import is_list
 from rampup.loader.ragged import Ragged
 from rampup.readers.logs.roles import USUAL_FEATURES, LogOptions
 from rampup.readers.sessions.schema import Feature
