@@ -75,6 +75,17 @@ def test_a_recipe_that_passed_by_luck_is_strengthened():
     assert landscape(winner) >= 0.9
 
 
+def test_a_finalist_whose_rate_is_too_high_keeps_its_batch():
+    def quality(recipe, seed):
+        is_too_high = seed != 0 and recipe.lr > 0.6 * found.lr
+        return 0.89 if is_too_high else 0.91 if seed else landscape(recipe)
+
+    found, _ = search(lambda recipe, seed: 0.91 if seed else landscape(recipe))
+    winner, _ = search(quality)
+    assert winner.batch_size == found.batch_size
+    assert winner.lr == pytest.approx(found.lr / 2, rel=0.01)
+
+
 def test_one_unlucky_seed_does_not_slow_a_finalist_whose_mean_is_good():
     luck = {0: 0, 1: -0.008, 2: 0.004, 3: 0.004}
     assert search(lambda recipe, seed: landscape(recipe) + luck[seed])[0] == search(landscape)[0]

@@ -13,7 +13,7 @@ from rampup.tuning.speeds import knee, seconds_for
 
 WARMUP = 0.3  # Long warm-ups let large batches take higher rates. A short one is tried where that fails.
 _MIN_STEPS = 300  # for the first trial
-_MOVES = 8  # to strengthen a finalist
+_MOVES = 9  # to strengthen a finalist
 _SHORT_RUNS = (1 / 12, 1 / 5, 1 / 2)  # of the prototype's length
 _SHORTER, _LONGER = 0.7, 1.25
 _WORTHWHILE = 0.9  # A rival must promise to take at most this share of the time.
@@ -162,21 +162,30 @@ class Search:
     def _checked(self, recipe: Recipe) -> Recipe:
         """The quickest of many trials was probably lucky. Strengthens it until it reaches the bar on other seeds.
 
-        It is made longer while that clearly helps. Otherwise it moves towards the prototype, whose quality is known.
+        It is made longer while that clearly helps. Then it gets half the rate too, since short trials favour a high
+        one. Otherwise it moves towards the prototype, whose quality is known.
         """
         scores = {recipe: self._on_other_seeds(recipe)}
-        lengthen = True
+        lengthen = halve_rate = True
         for move in range(_MOVES):
             if scores[recipe] >= self._bar:
                 return recipe
             longer = recipe.replace(epochs=_rounded(recipe.epochs * _LONGER))
-            rival = longer if lengthen and longer.epochs <= self._problem.longest else self._gentler(recipe, move)
+            calmer = longer.replace(lr=_rounded(recipe.lr / 2))
+            if longer.epochs <= self._problem.longest and (lengthen or halve_rate):
+                rival = longer if lengthen else calmer
+            else:
+                rival = self._gentler(recipe, move)
             if self.expected_seconds(rival) > _WORTHWHILE * self._problem.seconds:
                 break
             scores[rival] = self._on_other_seeds(rival)
             helped = scores[rival] - scores[recipe] > (self._bar - scores[recipe]) / 3
-            lengthen = rival is not longer or helped
-            recipe = rival if lengthen else recipe
+            if rival is longer and not helped:
+                lengthen = False
+            elif rival is calmer and not helped:
+                halve_rate = False
+            else:
+                recipe, lengthen = rival, True
         return max(scores, key=scores.__getitem__)
 
     def _on_other_seeds(self, recipe: Recipe) -> float:
