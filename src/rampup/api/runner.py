@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from rampup.runs.spec import RunSpec
 from rampup.secrets import redacted
 from rampup.workload import Workload
 from rampup.world import World
+
+_WAKE_SECONDS = 0.1  # Soon enough for a person who has pressed Ctrl-C.
 
 
 class Runner:
@@ -43,10 +46,14 @@ class Runner:
             spec = RunSpec.read(folder.spec)
             self.require(spec.ranks_per_node, spec.nodes)
         redacting = nullcontext() if self._group else _redacting_logs(folder)
-        listening = nullcontext() if self._is_a_rank else stop_requests()
-        with redacting, self.display.watching(folder, label, detailed=self._training), listening:
-            done = self.executor.submit(folder).result()
-        if done.was_stopped and not self._training:
+        listening = nullcontext([]) if self._is_a_rank else stop_requests()
+        with redacting, self.display.watching(folder, label, detailed=self._training), listening as requests:
+            future = self.executor.submit(folder)
+            while not future.done():  # A signal that lands on another thread is noted only once this one wakes.
+                wait([future], _WAKE_SECONDS)
+            done = future.result()
+            was_stopped = done.was_stopped or bool(requests)
+        if was_stopped and not self._training:
             raise KeyboardInterrupt
         return done
 
