@@ -115,8 +115,14 @@ class Search:
 
     def _remedies(self) -> list[Callable[[Recipe], Recipe]]:
         """Lists what to try, in turn, where a large batch falls short at every rate."""
-        techniques = [partial(self._with_remedy, each) for each in all_techniques() if each.is_remedy]
-        return [self._lengthened, self._without_approximations, *techniques]
+        prototype = self._problem.prototype
+        techniques = [each for each in all_techniques() if each.is_remedy]
+        remedies: list[Callable[[Recipe], Recipe]] = [self._lengthened, self._without_approximations]
+        remedies += [partial(self._with_remedy, each) for each in techniques]
+        optimizers = {(each.start_from(prototype, prototype) or prototype).optimizer for each in techniques}
+        if optimizers <= {prototype.optimizer}:  # The remedies may have moved the best rate, and none has tuned it.
+            remedies.append(self._with_best_rate)
+        return remedies
 
     def _remedied(self, recipe: Recipe, remedies: Sequence[Callable[[Recipe], Recipe]]) -> Recipe:
         """Keeps each remedy that helps, until the recipe passes."""
