@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import EntryPoints, entry_points
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -24,9 +24,14 @@ def registered_techniques() -> EntryPoints:
 
 
 @cache
+def registered_optimizers() -> dict[str, EntryPoint]:
+    """Gives them by the name that a recipe holds, which is in lower case."""
+    entries = (entry for entry in registered_techniques() if entry.name.startswith(OPTIMIZER_PREFIX))
+    return {entry.name.removeprefix(OPTIMIZER_PREFIX).lower(): entry for entry in entries}
+
+
 def optimizer_names() -> list[str]:
-    names = (name for name in registered_techniques().names if name.startswith(OPTIMIZER_PREFIX))
-    return sorted(name.removeprefix(OPTIMIZER_PREFIX) for name in names)
+    return sorted(registered_optimizers())
 
 
 class Recipe(BaseModel):
@@ -89,17 +94,24 @@ class Recipe(BaseModel):
     @field_validator("optimizer")
     @classmethod
     def _is_installed(cls, name: str) -> str:
-        if name != "own" and name not in optimizer_names():
+        if name != "own" and name not in registered_optimizers():
             raise ValueError(f"Choose {', '.join(optimizer_names())} or own, or install the package that has it")
         return name
 
     @field_validator("fused", mode="wrap")
     @classmethod
     def _all_or_some_parts(cls, value: object, validate: Callable[[object], object]) -> object:
+        """Puts the parts in one order, so that the same parts make the same recipe."""
+        known = get_args(FusedPart)
+        if isinstance(value, str) and (value in known or "," in value):
+            value = [part.strip() for part in value.split(",")]
         try:
-            return validate([value] if value in get_args(FusedPart) else value) or False
+            fused = validate(value)
         except ValidationError:
-            raise ValueError(f"Give true, false, or any of {', '.join(get_args(FusedPart))}") from None
+            raise ValueError(f"Give true, false, or any of {', '.join(known)}") from None
+        if isinstance(fused, tuple):
+            return tuple(part for part in known if part in fused) or False
+        return fused
 
     @model_validator(mode="after")
     def _growth_has_a_curve(self) -> Self:

@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint
 
 from rampup.errors import InputError
 from rampup.recipe import Recipe
-from rampup.recipe.recipe import OPTIMIZER_PREFIX, registered_techniques
+from rampup.recipe.recipe import OPTIMIZER_PREFIX, registered_optimizers, registered_techniques
 from rampup.techniques.technique import OptimizerTechnique, Technique
 
 
@@ -19,7 +19,7 @@ def optimizer_of(recipe: Recipe) -> OptimizerTechnique | None:
     """Gives None for a workload's own optimizer."""
     if recipe.optimizer == "own":
         return None
-    technique = _load(registered_techniques()[OPTIMIZER_PREFIX + recipe.optimizer])
+    technique = _load(registered_optimizers()[recipe.optimizer])
     assert isinstance(technique, OptimizerTechnique)
     return technique
 
