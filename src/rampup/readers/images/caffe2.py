@@ -29,6 +29,7 @@ _TensorProtos = message_class(
     }
     """,
 )
+_TENSOR_TAG = 1 << 3 | 2  # field 1, with a length before its content
 
 
 def read_lmdb(folder: Path) -> Images:
@@ -38,7 +39,7 @@ def read_lmdb(folder: Path) -> Images:
         if (folder / "data.mdb").stat().st_size < (database.info()["last_pgno"] + 1) * database.stat()["psize"]:
             raise ValueError("it is cut short")  # Reading on would end the process with a bus error.
         with database.begin(buffers=True) as reading:
-            found = [(bytes(key), _label(_tensors(value)[1])) for key, value in reading.cursor()]
+            found = [(bytes(key), _label(_tensors(_after_the_image(value))[0])) for key, value in reading.cursor()]
     except (DecodeError, LookupError):
         raise _unreadable(folder, "its values are not an image and a label") from None
     except (lmdb.Error, OSError, ValueError) as error:
@@ -70,6 +71,18 @@ def _opened(folder: Path, changed: int, process: int) -> Any:
 
 def _tensors(message: bytes | memoryview) -> Any:
     return _TensorProtos.FromString(bytes(message)).tensors
+
+
+def _after_the_image(message: memoryview) -> memoryview:
+    """Steps over the first tensor by its length, since parsing it would read the whole database just to open it."""
+    if message[0] != _TENSOR_TAG:
+        raise DecodeError
+    size = 0
+    for place, byte in enumerate(message[1:11]):  # a varint: seven bits a byte, the lowest first
+        size |= (byte & 127) << 7 * place
+        if byte < 128:
+            return message[2 + place + size :]
+    raise DecodeError
 
 
 def _image(tensor: Any) -> Pixels | bytes:

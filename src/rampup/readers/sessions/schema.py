@@ -54,9 +54,9 @@ def read_schema(path: Path) -> list[Feature]:
             json_format.Parse(text, schema, ignore_unknown_fields=True)
         else:
             text_format.Parse(text, schema, allow_unknown_field=True)
-        if schema.feature:
+        if schema.feature and all(each.name for each in schema.feature):
             return list(map(_feature, schema.feature))
-        problem = "it lists no feature"
+        problem = "a feature has no name" if schema.feature else "it lists no feature"
     except OSError as error:
         problem = str(error.strerror)
     except (json_format.ParseError, text_format.ParseError, UnicodeError, RecursionError):
