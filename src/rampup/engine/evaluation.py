@@ -67,14 +67,14 @@ def sums_over(run: RunContext, backend: Backend, split: str, metrics: Metrics) -
 
 
 def joined(parts: Sequence[Any]) -> Any:
-    """Parts that were each padded to their own longest row become one array of lists."""
+    """Concatenates parts. If each was padded to its own longest row, they become one array of lists."""
     if len({part.shape[1:] for part in parts}) > 1:
         parts = [np.fromiter(part.tolist(), object) for part in parts]
     return np.concatenate(parts)
 
 
 def _added(name: str, pieces: list[Sum | Scalar], strict: bool) -> Sum:
-    """Scalars that do not add up are refused if `strict`, and otherwise averaged by their batches' rows."""
+    """Adds a metric up over its batches. Scalars with a flaw are refused if `strict`, or else averaged by rows."""
     scalars = [piece for piece in pieces if isinstance(piece, Scalar)]
     sums = [piece for piece in pieces if isinstance(piece, Sum) and any(piece)]
     if not scalars:

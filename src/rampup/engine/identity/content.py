@@ -28,7 +28,7 @@ from rampup.loader.sources import Arrays, Items, Source
 from rampup.readers.cache import files_digest
 from rampup.runs.folder import RunFolder
 
-_CHUNK_BYTES = 2**24  # An array that is mapped from a file, or not contiguous, is copied this much at a time.
+_CHUNK_BYTES = 2**24  # A guess. An array that is mapped, or not contiguous, is copied this much at a time.
 _ARROW_ROWS = 1024  # copied at a time, so that neither chunks nor slices count
 _LONGEST_PATH = 4096  # Linux's PATH_MAX
 _PATH_LIKE = re.compile(r"/|\.\w+$")
@@ -98,7 +98,7 @@ class _Content:
         self._digest.update(repr(value).encode(errors="backslashreplace"))
 
     def _add(self, value: Any, folders: list[str], are_paths: bool = True) -> None:
-        """Text that names a file, by itself or within one of `folders`, stands for that file's content."""
+        """Adds a value by its type. Text that names a file, by itself or within `folders`, stands for its content."""
         if isinstance(value, str | os.PathLike):
             self._add_text(os.fspath(value), folders) if are_paths else self._note(value)
         elif value is None or isinstance(value, Number | bytes | range | np.generic):
@@ -132,9 +132,8 @@ class _Content:
 
     def _add_row(self, row: Any, folders: list[str]) -> None:
         """An object that stands for a row: its attributes, but for those that its methods change."""
-        attributes = getattr(row, "__dict__", None) or {
-            name: getattr(row, name, None) for name in getattr(row, "__slots__", ())
-        }
+        slots = getattr(row, "__slots__", ())
+        attributes = getattr(row, "__dict__", None) or {name: getattr(row, name, None) for name in slots}
         changed = self._reading(type(row), tuple(vars(type(row)))).changed
         self._is_in_row = True
         self._add_each([each for name, each in attributes.items() if name not in changed], folders, are_paths=True)
@@ -142,10 +141,10 @@ class _Content:
 
     def _add_each(self, values: Sequence[Any], folders: list[str], are_paths: bool) -> None:
         if set(map(type, values)) <= {int, float, bool, NoneType}:  # Lists of tokens can be very long.
-            return self._note(list(values))
+            self._note(list(values))
+            return
         for each in values:
             self._add(each, folders, are_paths)
-        return None
 
     def _add_text(self, text: str, folders: list[str]) -> None:
         if file := _file_named(text, folders):
@@ -205,9 +204,8 @@ class _Content:
     def _add_attributes(self, owner: Any, used: tuple[str, ...], folders: list[str]) -> None:
         """The attributes that are `used`, or that methods which are used read, unless those change them."""
         reading = self._reading(type(owner), used)
-        attributes = {
-            name: each for name, each in getattr(owner, "__dict__", {}).items() if name not in reading.changed
-        }
+        held = getattr(owner, "__dict__", {})
+        attributes = {name: each for name, each in held.items() if name not in reading.changed}
         read = {name: attributes[name] for name in sorted(attributes.keys() & reading.names)}
         folders = [*folders, *(os.fspath(each) for each in attributes.values() if _is_folder(each))]
         files_before = len(self._files)
@@ -292,9 +290,8 @@ def _file_named(text: str, folders: list[str]) -> str | None:
 
 
 def _is_path(value: Any) -> bool:
-    return isinstance(value, os.PathLike) or (
-        isinstance(value, str) and bool(_PATH_LIKE.search(value) or _is_folder(value))
-    )
+    is_text_of_a_path = isinstance(value, str) and bool(_PATH_LIKE.search(value) or _is_folder(value))
+    return is_text_of_a_path or isinstance(value, os.PathLike)
 
 
 def _is_folder(value: Any) -> bool:
@@ -315,7 +312,7 @@ def _tree_digest(data: str) -> str:
 
 
 def _files_in(path: Path, name: str) -> Iterator[tuple[str, Path]]:
-    """Hidden files, code, locks, logs and the folders of runs are not data."""
+    """Each file of data with its name. Hidden files, code, locks, logs and the folders of runs are left out."""
     if path.is_file():
         yield name, path
     elif path.is_dir() and not RunFolder(path).spec.exists():

@@ -24,17 +24,9 @@ from rampup.engine.jax import trees
 from rampup.engine.jax.checkpointing import JaxState
 from rampup.engine.jax.devices import one_of_each_rank
 from rampup.engine.jax.filler import Padded
-from rampup.engine.jax.mixed_precision import HALF_TYPES
+from rampup.engine.jax.mixed_precision import HALF_TYPES, matmul_precision
 from rampup.engine.jax.optimizers import build_optimizer, follows_steps, recipe_as_run
-from rampup.engine.jax.step import (
-    Carried,
-    Controls,
-    Stepper,
-    loss_and_weight,
-    losses_and_state,
-    matmul_precision,
-    total_and_weight,
-)
+from rampup.engine.jax.step import Carried, Controls, Stepper, loss_and_weight, losses_and_state, total_and_weight
 from rampup.engine.loss_scale import LossScale
 from rampup.engine.throwaway_fork import run_aside
 from rampup.engine.timing import matmul_flops_per_second, matmul_size
@@ -131,9 +123,8 @@ class JaxBackend:
         if idle := [key for key in _TORCH_ONLY if getattr(recipe, key)]:
             notes.append(f"Only PyTorch has a use for {' and '.join(idle)}, so nothing comes of that here.")
         if ignored := [key for key in recipe.changes_from(self._run.recipe) if key != "optimizer"]:
-            notes.append(
-                f"The workload's optimizer ignores {' and '.join(ignored)}, so the run is without that change."
-            )
+            keys = " and ".join(ignored)
+            notes.append(f"The workload's optimizer ignores {keys}, so the run is without that change.")
         if follows_steps(self.state.carried.optimizer):
             notes.append(
                 "Warning: the workload's optimizer has a schedule in steps, which fits only the prototype's batch size "
@@ -174,9 +165,8 @@ class JaxBackend:
             started = time.perf_counter()
             batch, controls = next(shares).data, _controls(step.number, number, step.lr_factor, scale)
             self._data_seconds += time.perf_counter() - started
-            self._heartbeat.mark(
-                BACKWARD, excused=not self._warm or step.start == 0 or batch.rows not in self._compiled_sizes
-            )
+            may_be_slow = not self._warm or step.start == 0 or batch.rows not in self._compiled_sizes
+            self._heartbeat.mark(BACKWARD, excused=may_be_slow)
             self._compiled_sizes.add(batch.rows)
             if self._sample is None:
                 with blaming_the_workload("The workload fails on the first rows of train."):

@@ -40,24 +40,21 @@ def write_model(run: RunContext, backend: Backend, formats: Sequence[str], folde
     if not isinstance(batches[0], Mapping) or not all(hasattr(column, "shape") for column in batches[0].values()):
         raise InputError("An exported model takes arrays by name. Have `collate` or `transform` give a flat dict.")
     names = [name for name in batches[0] if _is_needed(name, answer, dict(batches[0]))]
-    samples = [[batch[name] for name in names] for batch in batches]
-    answers = [answer(**dict(zip(names, sample, strict=True))) for sample in samples]
+    examples: list[Any] = [{name: batch[name] for name in names} for batch in batches]
+    samples = [list(each.values()) for each in examples]
+    answers = [answer(**each) for each in examples]
     expected = [list(each.values()) for each in answers]
     with explained("jax.export cannot trace predict", " In place of len(x), write x.shape[0]."):
         (rows,) = jax.export.symbolic_shape("batch")
-        shapes = {
-            name: jax.ShapeDtypeStruct((rows, *batches[0][name].shape[1:]), batches[0][name].dtype) for name in names
-        }
+        shapes = {name: jax.ShapeDtypeStruct((rows, *each.shape[1:]), each.dtype) for name, each in examples[0].items()}
         (folder / "model.jax").write_bytes(jax.export.export(answer, platforms=("cpu", "cuda"))(**shapes).serialize())
         loaded = jax.export.deserialize(bytearray((folder / "model.jax").read_bytes()))
-        found = difference(
-            lambda each: [*loaded.call(**dict(zip(names, each, strict=True))).values()], samples, expected
-        )
+        found = difference(lambda each: [*loaded.call(**each).values()], examples, expected)
     return Exported(inputs=ports(names, samples), outputs=ports([*answers[0]], expected), differences={"jax": found})
 
 
 def _is_needed(name: str, answer: Any, columns: Columns) -> bool:
-    """A label, for one, is not."""
+    """Whether `answer` fails without this column. It does not need a label, for one."""
     try:
         jax.eval_shape(answer, **{key: value for key, value in columns.items() if key != name})
     except Exception:

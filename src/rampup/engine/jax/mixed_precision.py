@@ -1,6 +1,7 @@
 """Mixed precision: matrix products and convolutions in 16 bits, and all else in the types that the user wrote."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -23,6 +24,15 @@ def autocast(function: Callable[..., Any], precision: str) -> Callable[..., Any]
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return in_half
+
+
+def matmul_precision(precision: str, native: bool) -> AbstractContextManager[Any]:
+    """Sets how float32 is multiplied. fp32 leaves the user's setting alone, unless a benchmark needs true float32."""
+    if precision == "fp32" and not native:
+        return nullcontext()
+    name = "float32" if precision == "fp32" else "tensorfloat32"
+    setting: AbstractContextManager[Any] = jax.default_matmul_precision(name)
+    return setting
 
 
 def _rewritten(value: Any, half: Any) -> Any:

@@ -25,9 +25,8 @@ def recipe_as_run(run: RunContext, params: Any) -> Recipe:
         if recipe.optimizer == "own":
             raise InputError("optimizer=own needs Workload(optimizer=...). Give one, or name another such as adam.")
         return recipe
-    if recipe.optimizer != "own" and (
-        "optimizer" in run.spec.asked_keys or recipe.optimizer != workload.recipe.optimizer
-    ):
+    is_chosen = "optimizer" in run.spec.asked_keys or recipe.optimizer != workload.recipe.optimizer
+    if is_chosen and recipe.optimizer != "own":
         return recipe
     recipe = recipe.replace(optimizer="own")
     for key in _HYPERPARAMETERS:

@@ -1,6 +1,5 @@
 """The pure functions that are compiled. They see the global batch, and XLA adds the collectives."""
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from rampup.engine.jax.filler import Padded
-from rampup.engine.jax.mixed_precision import autocast
+from rampup.engine.jax.mixed_precision import autocast, matmul_precision
 from rampup.engine.jax.mixing import mixes_rows
 from rampup.engine.jax.optimizers import AtRate
 from rampup.errors import InputError
@@ -62,16 +61,6 @@ def _is_scalar(value: Any) -> bool:
     return getattr(value, "shape", None) == ()
 
 
-def matmul_precision(precision: str, native: bool) -> AbstractContextManager[Any]:
-    """fp32 leaves JAX's default and the user's setting alone, unless a benchmark needs true float32."""
-    if precision == "fp32" and not native:
-        return nullcontext()
-    setting: AbstractContextManager[Any] = jax.default_matmul_precision(
-        "float32" if precision == "fp32" else "tensorfloat32"
-    )
-    return setting
-
-
 def losses_and_state(value: Any) -> tuple[Any, Any]:
     if not isinstance(value, tuple) or len(value) != 2:
         raise InputError("The loss must return (losses, state). Without a state of its own, pass on the one it got.")
@@ -112,9 +101,8 @@ class Stepper:
         self, carried: Carried, earlier: Partial | None, padded: Padded, controls: Controls
     ) -> tuple[Carried, Any]:
         """The last micro-batch and the update. Also returns the gradient's norm, if anything needs it."""
-        (gradients, total, weight), state, weighted = self._gradient(
-            carried.params, carried.state, earlier, padded, controls
-        )
+        found, state, weighted = self._gradient(carried.params, carried.state, earlier, padded, controls)
+        gradients, total, weight = found
         correction = 1 / (controls.factors[1] * jnp.where(weight > 0, weight, 1))
         gradients = jax.tree.map(lambda each: each * correction.astype(each.dtype), gradients)
         norm = optax.tree.norm(gradients)
@@ -131,9 +119,8 @@ class Stepper:
     def _gradient(
         self, params: Any, state: Any, earlier: Partial | None, padded: Padded, controls: Controls
     ) -> tuple[Partial, Any, bool]:
-        key = jax.random.fold_in(
-            jax.random.fold_in(jax.random.key(self.seed), controls.counters[0]), controls.counters[1]
-        )
+        key_of_step = jax.random.fold_in(jax.random.key(self.seed), controls.counters[0])
+        key = jax.random.fold_in(key_of_step, controls.counters[1])
         batch, weighted = padded.real(), False
 
         def scaled(params: Any) -> tuple[Any, tuple[Any, Any, Any]]:

@@ -43,11 +43,9 @@ def to_tensor(leaf: Any) -> torch.Tensor:
     """The whole array on the host. All ranks must call this together."""
     leaf = _raw(leaf)
     array = np.array(leaf if leaf.is_fully_replicated else process_allgather(leaf, tiled=True))
-    return (
-        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if array.dtype == jnp.bfloat16
-        else torch.from_numpy(array)
-    )
+    if array.dtype == jnp.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def placed(leaf: Any, sharding: NamedSharding) -> Any:

@@ -14,8 +14,8 @@ from rampup.runs.throughput import knee
 from rampup.techniques.registry import at_batch_size
 from rampup.world import World
 
-_SMALLEST = 8
-_NEAR_PEAK = 0.9
+_SMALLEST = 8  # rows. These four are guesses.
+_NEAR_PEAK = 0.9  # of the best throughput
 _MEMORY_SHARE = 0.8  # The rest is for longer rows than were probed, and for the buffers of several ranks.
 _LEAST_STEPS = 300  # in a run, or in each period a tenth of that
 
@@ -46,14 +46,9 @@ def _probe(run: RunContext) -> BatchChoice:
     shares = [share for power in range(22) if (share := _SMALLEST * 2**power) <= most] or [max(1, int(most))]
     world = World(local_rank=run.world.local_rank, local_size=run.world.local_size or run.world.size)
     feeds = {split: dataclasses.replace(feed, world=world) for split, feed in run.feeds.items()}
-    alone = dataclasses.replace(
-        run,
-        world=world,
-        feeds=feeds,
-        heartbeat=Heartbeat(),
-        ranks=Ranks(1, run.ranks.device),
-        recipe=recipe.replace(strategy="ddp"),
-    )
+    ranks = Ranks(1, run.ranks.device)
+    one_device = recipe.replace(strategy="ddp")
+    alone = dataclasses.replace(run, world=world, feeds=feeds, heartbeat=Heartbeat(), ranks=ranks, recipe=one_device)
     measured = list(measurements(alone, [{"batch_size": share} for share in shares], ascending=True))
     room = _MEMORY_SHARE * device_memory_bytes(device := pick_device(run.world))
     return _decide(run, measured, room / (world.local_size if device.type == "cpu" else 1), steps)

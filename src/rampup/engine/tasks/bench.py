@@ -18,8 +18,8 @@ from rampup.loader.order import Span
 from rampup.recipe.schedule import Step
 from rampup.runs.results import Timing
 
-_ASIDE = 0.25  # of the timed seconds, for the warm-up and again for each look at single steps
-_BLOCK_SECONDS = 0.25
+_ASIDE = 0.25  # A guess: this share of the timed seconds goes to the warm-up, and to each look at single steps.
+_BLOCK_SECONDS = 0.25  # A guess: long enough that waiting for the device at its end costs little.
 
 
 def benchmark(run: RunContext) -> Timing:

@@ -11,7 +11,7 @@ from rampup.engine.timing import all_reduce_seconds
 from rampup.runs.results import AllReduce, Examination, RankSeen
 from rampup.world import World
 
-_LARGE_BYTES = {"cpu": 2**25, "cuda": 2**28}
+_LARGE_BYTES = {"cpu": 2**25, "cuda": 2**28}  # Guesses: enough for the bandwidth to outweigh the latency.
 
 
 def examine(world: World, ranks: Ranks) -> Examination:
@@ -24,18 +24,14 @@ def examine(world: World, ranks: Ranks) -> Examination:
         cores=world.cores,
         torch=str(torch.__version__),
     )
-    return Examination(
-        machine=describe_machine(),
-        ranks=ranks.gather(seen),
-        all_reduce=_all_reduce(world, ranks) if world.size > 1 else None,
-    )
+    machine, everyone = describe_machine(), ranks.gather(seen)
+    all_reduce = _all_reduce(world, ranks) if world.size > 1 else None
+    return Examination(machine=machine, ranks=everyone, all_reduce=all_reduce)
 
 
 def _all_reduce(world: World, ranks: Ranks) -> AllReduce:
-    small, large = (
-        torch.zeros(1, device=ranks.device),
-        torch.empty(_LARGE_BYTES[ranks.device.type] // 4, device=ranks.device),
-    )
+    small = torch.zeros(1, device=ranks.device)
+    large = torch.empty(_LARGE_BYTES[ranks.device.type] // 4, device=ranks.device)
     dist.all_reduce(large.fill_(world.rank + 1))
     correct = all(ranks.gather(bool((large == world.size * (world.size + 1) // 2).all())))
     seconds = all_reduce_seconds(large.zero_(), ranks)

@@ -9,7 +9,7 @@ from rampup.errors import InputError, RunError
 from rampup.runs.files import write_text, writing
 from rampup.runs.results import Exported
 
-_TOLERANCE = 1e-3  # of an output's largest value
+_TOLERANCE = 1e-3  # A guess, as a share of an output's largest value.
 
 
 def export(run: RunContext) -> Exported:

@@ -20,7 +20,7 @@ from rampup.loader.feed import Feed
 from rampup.loader.order import Span
 from rampup.loader.parquet.files import column_names
 from rampup.loader.parquet.source import Parquet
-from rampup.loader.sources import Items, open_source
+from rampup.loader.sources import Items, Source, open_source
 from rampup.runs.results import Predictions
 from rampup.runs.tables import write_table
 from rampup.workload import Pooled
@@ -46,16 +46,8 @@ def _feed(run: RunContext) -> tuple[Feed, str]:
         own = workload.open_rows(Path(path) if path else None) if workload.open_rows else None
     if own is not None:
         source = open_source(own, memory_budget=workload.memory_budget)
-    elif path:  # New rows may well lack the labels.
-        if isinstance(run.feeds["train"].source, Items):
-            raise InputError(
-                f"The workload's rows come from a Dataset, and it does not say how to make one of {path}. Give it "
-                "open_rows=lambda path: path and YourDataset(path)."
-            )
-        present = column_names(path)
-        columns = workload.columns and [name for name in workload.columns if name in present]
-        fillers = {name: value for name, value in (workload.fill_nulls or {}).items() if name in present}
-        source = open_source(path, columns or None, fillers, workload.memory_budget)
+    elif path:
+        source = _new_rows(run, path)
     else:
         source = run.feeds[split].source
     layout = source.layout(shuffle=False) if isinstance(source, Parquet) else None
@@ -64,6 +56,19 @@ def _feed(run: RunContext) -> tuple[Feed, str]:
     )
     feed.require_tensors()
     return feed, path or ("the workload's own inputs" if own is not None else f"the {split} split")
+
+
+def _new_rows(run: RunContext, path: str) -> Source:
+    """Opens those of the workload's columns that the files have. New rows may well lack the labels."""
+    if isinstance(run.feeds["train"].source, Items):
+        raise InputError(
+            f"The workload's rows come from a Dataset, and it does not say how to make one of {path}. Give it "
+            "open_rows=lambda path: path and YourDataset(path)."
+        )
+    present = column_names(path)
+    columns = [name for name in run.workload.columns or () if name in present]
+    fillers = {name: value for name, value in (run.workload.fill_nulls or {}).items() if name in present}
+    return open_source(path, columns or None, fillers, run.workload.memory_budget)
 
 
 def _batches(

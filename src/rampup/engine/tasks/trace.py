@@ -44,11 +44,8 @@ def _updates(initial: dict[str, Any], final: dict[str, Any]) -> dict[str, Any]:
     """How far each dense tensor of real or complex numbers has moved. A lazy module's count from 0."""
     updates = {}
     for name, after in final.items():
-        if (
-            isinstance(after, Tensor)
-            and after.layout == torch.strided
-            and (after.is_floating_point() or after.is_complex())
-        ):
+        is_dense = isinstance(after, Tensor) and after.layout == torch.strided
+        if is_dense and (after.is_floating_point() or after.is_complex()):
             before = initial.get(name)
             moved = after - before if isinstance(before, Tensor) and before.shape == after.shape else after
             updates[name] = (torch.view_as_real(moved) if moved.is_complex() else moved).float()

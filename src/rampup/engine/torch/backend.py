@@ -58,9 +58,8 @@ class TorchBackend:
         settings.apply_settings(run.recipe, run.world, self.device, run.spec.native)
         self.model = build_model(run, self.device)
         settings.apply_settings(run.recipe, run.world, self.device, run.spec.native)  # `model()` may have set flags.
-        self._shapes = {
-            name: () if is_lazy(each) else tuple(each.shape) for name, each in self.model.named_parameters()
-        }
+        named = self.model.named_parameters()
+        self._shapes = {name: () if is_lazy(each) else tuple(each.shape) for name, each in named}
         self._objective = Objective(run, self.model, self.device)
         self._modes = Modes(self.model)
         self._modes.train()
@@ -223,9 +222,8 @@ class TorchBackend:
     def _noise_control(self) -> AbstractContextManager[None]:
         if not self._noiseless:
             return nullcontext()
-        return (determinism.without_noise if self.recipe.batch_norm == "local" else determinism.without_draws)(
-            self.model
-        )
+        without = determinism.without_noise if self.recipe.batch_norm == "local" else determinism.without_draws
+        return without(self.model)
 
     def _check_first_step(self) -> None:
         self._objective.compare_ranks(self._ranks.gather)

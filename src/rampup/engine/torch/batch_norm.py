@@ -80,11 +80,8 @@ class BatchNorms:
         self._exchanged: list[Tensor] = []  # its statistics, as far as they have gradients
         if run.recipe.batch_norm == "synced" and (run.world.size > 1 or self._splits_steps):
             for name, module in model.named_modules():
-                if (
-                    isinstance(module, torch.jit.ScriptModule)
-                    and module.training
-                    and "BatchNorm" in module.original_name
-                ):
+                is_scripted = isinstance(module, torch.jit.ScriptModule)
+                if is_scripted and module.training and "BatchNorm" in module.original_name:
                     raise InputError(
                         f"The batch norm {name!r} is TorchScript, which cannot see the whole of a batch that is split. "
                         f"Leave torch.jit out, {_LOCAL}"

@@ -27,9 +27,8 @@ def build_model(run: RunContext, device: torch.device) -> nn.Module:
             "(params, state, batch, key); for Keras, use rampup.from_keras."
         )
     _require_fresh(model)
-    if lazy := [
-        each for each in model.modules() if isinstance(each, LazyModuleMixin) and each.has_uninitialized_params()
-    ]:
+    lazy = [each for each in model.modules() if isinstance(each, LazyModuleMixin) and each.has_uninitialized_params()]
+    if lazy:
         _continue_the_seed(lazy, device)
     return model
 

@@ -19,6 +19,7 @@ from rampup.loader.batch import Batch, TupleBatch
 from rampup.loader.feed import Feed
 
 Function = Callable[[Any, Any], Any]
+Places = list[Place]
 
 _ROWS = 5  # unlike most counts of channels
 _OWN_PREDICT = "Give the workload `predict=lambda model, batch: ...`."
@@ -38,19 +39,11 @@ class Caller(NamedTuple):
     function: Function
     feed: Feed  # that it takes its batches from
     example: Any  # one of them
-    labels: list[Place]
+    labels: Places
 
     def call(self, model: nn.Module, batch: Any) -> Call:
         """The function's first call of the model, without the labels. Neither it nor what follows is run."""
-        calls: list[Call] = []
-
-        def stop(_: nn.Module, *arguments: Any) -> None:
-            calls.append(_call(*arguments))
-            raise _Called
-
-        with model.register_forward_pre_hook(stop, with_kwargs=True, prepend=True), suppress(_Called):
-            self.function(model, batch)
-        return without(calls[0], self.labels, model)
+        return without(_calls(self.function, model, batch, stop=True)[0], self.labels, model)
 
 
 def model_output(run: RunContext, model: nn.Module, device: torch.device) -> Function:
@@ -70,7 +63,7 @@ def model_output(run: RunContext, model: nn.Module, device: torch.device) -> Fun
 
 
 def _call_for_new_rows(caller: Caller, model: nn.Module, batch: Any) -> Call:
-    """The rows may lack columns that the function reads, as long as no input of the model comes from them."""
+    """The model's call for rows that may lack columns which the function reads, if no input comes from those."""
     known, given = _columns(caller.example), _columns(batch)
     missing = {name: column for name, column in known.items() if name not in given}
     if not missing or not given or isinstance(batch, Batch) != isinstance(caller.example, Batch):
@@ -95,30 +88,29 @@ def _columns(batch: Any) -> dict[Any, Any]:
 def plain_caller(run: RunContext, model: nn.Module, device: torch.device, members: Sequence[str]) -> Caller:
     """The first of the workload's `members` that passes the model one set of tensors with an entry for each row."""
     problem = "never calls the model as a whole"
+    train, scored = run.feeds["train"], run.feeds.get("valid") or run.feeds.get("test")
+    feeds = {"loss": train, "metrics": scored, "predict": scored or train}
     for name in members:
-        function = getattr(run.workload, name)
-        scored = run.feeds.get("valid") or run.feeds.get("test")
-        feed = {"loss": run.feeds["train"], "metrics": scored}.get(name, scored or run.feeds["train"])
+        function, feed = getattr(run.workload, name), feeds[name]
         if function is None or feed is None:
             continue
         rows = min(_ROWS, len(feed))
         batch = sample(feed, 0, rows, device)
         try:
             with untouched(model), torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
-                with nullcontext() if name == "loss" else in_eval_mode(model):
-                    calls = _calls(function, model, batch)
-                with in_eval_mode(model), without_noise(model):
-                    labels = label_places(model, calls[0]) if calls else []
+                calls, labels = _calls_and_labels(function, model, batch, training=name == "loss")
         except KeyError:
             if name == "predict" and run.workload.open_rows:  # It needs a column that only its own inputs have.
                 continue
             raise
+        if not calls:
+            continue
         calls = [without(call, labels, model) for call in calls]
-        if len(calls) > 1 and not all(_same(calls[0], other) for other in calls[1:]):
+        if not all(_same(calls[0], other) for other in calls[1:]):
             problem = "calls the model several times with different inputs"
-        elif calls and not (calls[0].tensors and all(each.shape[:1] == (rows,) for each in calls[0].tensors)):
+        elif {each.shape[:1] for each in calls[0].tensors} != {(rows,)}:
             problem = "passes the model inputs that do not have one entry for each row"
-        elif calls:
+        else:
             return Caller(function, feed, batch, labels)
     raise InputError(f"the workload {problem}")
 
@@ -142,18 +134,23 @@ def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, tree
 
 
-def _call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    plain: Call = tree_map_only(TupleBatch, tuple, tree_map_only(Batch, dict, Call(args, kwargs)))
-    return plain
+def _calls_and_labels(function: Function, model: nn.Module, batch: Any, training: bool) -> tuple[list[Call], Places]:
+    with nullcontext() if training else in_eval_mode(model), without_noise(model):
+        calls = _calls(function, model, batch, stop=False)
+    with in_eval_mode(model), without_noise(model):
+        return calls, label_places(model, calls[0]) if calls else []
 
 
-def _calls(function: Function, model: nn.Module, batch: Any) -> list[Call]:
+def _calls(function: Function, model: nn.Module, batch: Any, stop: bool) -> list[Call]:
+    """The function's calls of the model, with batches as plain containers. With `stop`, it ends before the first."""
     calls: list[Call] = []
 
-    def note(_: nn.Module, *arguments: Any) -> None:
-        calls.append(_call(*arguments))
+    def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append(tree_map_only(TupleBatch, tuple, tree_map_only(Batch, dict, Call(args, kwargs))))
+        if stop:
+            raise _Called
 
-    with model.register_forward_pre_hook(note, with_kwargs=True, prepend=True), without_noise(model):
+    with model.register_forward_pre_hook(note, with_kwargs=True, prepend=True), suppress(_Called):
         function(model, batch)
     return calls
 

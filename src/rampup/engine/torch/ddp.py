@@ -50,12 +50,8 @@ class Reducer:
             self._ddp._remove_autograd_hooks()
         self._trained = trained
         parameters = [each for each, is_trained in zip(self._parameters, trained, strict=True) if is_trained]
-        return DistributedDataParallel(
-            _Holder([self._anchor, *parameters]),
-            find_unused_parameters=True,
-            gradient_as_bucket_view=True,
-            init_sync=False,
-        )
+        held = _Holder([self._anchor, *parameters])
+        return DistributedDataParallel(held, find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=False)
 
 
 class _Holder(nn.Module):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rampup.errors import InputError
 
-_LEAST_BLOCK_PARAMETERS = 100_000  # Fewer are not worth a collective of their own.
+_LEAST_BLOCK_PARAMETERS = 100_000  # A guess. Fewer are not worth a collective of their own.
 
 
 def shard(root: nn.Module, device: torch.device) -> None:
@@ -44,9 +44,8 @@ def _blocks(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
     for child in module.children():
         inner = list(_blocks(child, uses))
         yield from inner
-        listed = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(
-            child, nn.ModuleList | nn.ModuleDict
-        )
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        listed = isinstance(module, nn.ModuleList | nn.Sequential) and not is_container
         taken = {id(parameter) for block in inner for parameter in block.parameters()}
         size = sum(parameter.numel() for parameter in child.parameters() if id(parameter) not in taken)
         if listed and size >= _LEAST_BLOCK_PARAMETERS and all(uses[each] == n for each, n in _uses(child).items()):
@@ -65,7 +64,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All ranks must call this together."""
+    """Gathers the ranks' slices. All ranks must call this together."""
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
 

@@ -16,7 +16,7 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def total_norm(gradients: list[Tensor], sharded: bool) -> Tensor:
-    """The same on all ranks."""
+    """The 2-norm over all gradients, the same on all ranks."""
     norm = torch.nn.utils.get_total_norm(gradients)
     if sharded:
         dist.all_reduce(norm.square_())

@@ -47,7 +47,7 @@ class CpuKernels(TorchFunctionMode):
 
 
 def _will_be_recomputed() -> bool:
-    """Activation checkpointing repeats a forward pass during the backward one, where these kernels are not active."""
+    """Whether activation checkpointing may repeat this forward pass in the backward one, without these kernels."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
             return not torch.is_grad_enabled()
@@ -111,7 +111,7 @@ def coalesce(gradient: Tensor) -> Tensor:
 
 
 def _argsort(ids: NDArray[Any], limit: int) -> NDArray[np.int64]:
-    """Stable. It takes 16 bits of the ids at a time, because for those NumPy has a radix sort."""
+    """A stable argsort. It takes 16 bits of the ids at a time, because for those NumPy has a radix sort."""
     order = ids.astype(np.uint16).argsort(kind="stable")
     for shift in range(16, (limit - 1).bit_length(), 16):
         order = order.take((ids >> shift).astype(np.uint16).take(order).argsort(kind="stable"))

@@ -47,15 +47,7 @@ def label_places(model: nn.Module, call: Call) -> list[Place]:
     places = dict(_places(call))
     if len(places) < 2 or (whole := _tried(model, call)) is None:
         return []
-    names = dict(enumerate(inspect.signature(model.forward).parameters))
-    labels = []
-    for place in places:
-        if (rest := _tried(model, without(call, [place], model))) is None or not rest.outputs:
-            continue
-        name = names.get(place[0], "") if len(place) == 1 and isinstance(place[0], int) else place[-1]
-        only_numbers = all(each.ndim <= 1 for each in whole.outputs)
-        if rest.signs_of_a_loss < whole.signs_of_a_loss or (only_numbers and name in _LABEL_NAMES):
-            labels.append(place)
+    labels = [place for place in places if _makes_a_loss(model, call, place, whole)]
     if (plain := _tried(model, without(call, labels, model))) is None:
         return []
     for place, value in places.items():
@@ -64,6 +56,17 @@ def label_places(model: nn.Module, call: Call) -> list[Place]:
             if rest and len(rest.outputs) == len(plain.outputs) and all(map(torch.equal, rest.outputs, plain.outputs)):
                 labels.append(place)
     return labels
+
+
+def _makes_a_loss(model: nn.Module, call: Call, place: Place, whole: "_Trial") -> bool:
+    """Whether the model gives less of a loss without this argument than in the `whole` call."""
+    rest = _tried(model, without(call, [place], model))
+    if rest is None or not rest.outputs:
+        return False
+    names = dict(enumerate(inspect.signature(model.forward).parameters))
+    name = names.get(place[0], "") if len(place) == 1 and isinstance(place[0], int) else place[-1]
+    only_numbers = all(each.ndim <= 1 for each in whole.outputs)
+    return rest.signs_of_a_loss < whole.signs_of_a_loss or (only_numbers and name in _LABEL_NAMES)
 
 
 def _places(call: Call) -> Iterator[tuple[Place, Any]]:
@@ -97,7 +100,7 @@ class _Trial(TorchFunctionMode):
 
 
 def _tried(model: nn.Module, call: Call) -> _Trial | None:
-    """None if the model cannot do with these arguments."""
+    """Runs one forward pass. None if the model cannot do with these arguments."""
     trial = _Trial()
     try:
         with trial:

@@ -60,10 +60,9 @@ def _column(column: Any, rows: int, what: str) -> Any:
     column = tree_map_only(Tensor, _as_array, column)
     if isinstance(column, list) and not all(isinstance(each, Number | np.bool_) for each in column):
         column = np.fromiter(column, object, len(column))
-    if np.shape(column)[:1] != (rows,):
-        raise InputError(
-            f"{what} has a column of shape {np.shape(column)}. It needs one entry for each of {rows} rows."
-        )
+    shape = np.shape(column)
+    if shape[:1] != (rows,):
+        raise InputError(f"{what} has a column of shape {shape}. It needs one entry for each of {rows} rows.")
     return np.array(column)
 
 

@@ -49,18 +49,12 @@ def build_optimizer(
 
 
 def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str]) -> BuiltOptimizer:
-    """It is first built as for the prototype and read, so it may use the recipe or have its settings written in."""
+    """Builds the workload's optimizer as for the prototype, reads its settings, and changes those that are wanted."""
     declared = workload.recipe
     given = recipe.replace(**{key: getattr(declared, key) for key in _SETTINGS}, lr_scaling="none")
     optimizer = _from_workload(workload, model, given)
     real = _read(optimizer, given)
-    wanted = {
-        key: getattr(recipe, key) for key in _SETTINGS if key in asked or getattr(recipe, key) != getattr(given, key)
-    }
-    if "lr" in wanted and "lr" not in asked and real["lr"] != declared.lr:
-        wanted["lr"] = real["lr"] * recipe.lr / declared.lr
-    if wanted.get("optimizer") == "own":
-        del wanted["optimizer"]
+    wanted = _wanted(recipe, given, asked, real["lr"])
     changes = {key: value for key, value in wanted.items() if key != "lr" and value != real[key]}
     if changes:  # The workload may give a setting to some of its groups only.
         optimizer = _from_workload(workload, model, given := given.replace(**changes))
@@ -75,6 +69,17 @@ def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection
         return BuiltOptimizer(optimizer, running, notes, is_users=True)
     successor, note = _successor(optimizer, running, foreign)
     return BuiltOptimizer(successor, running, [*notes, note])
+
+
+def _wanted(recipe: Recipe, given: Recipe, asked: Collection[str], real_lr: float) -> dict[str, Any]:
+    """The settings that are asked for or differ from the `given` ones. A rate not asked for changes in proportion."""
+    keys = [key for key in _SETTINGS if key in asked or getattr(recipe, key) != getattr(given, key)]
+    wanted = {key: getattr(recipe, key) for key in keys}
+    if "lr" in wanted and "lr" not in asked and real_lr != given.lr:
+        wanted["lr"] = real_lr * recipe.lr / given.lr
+    if wanted.get("optimizer") == "own":
+        del wanted["optimizer"]
+    return wanted
 
 
 def _from_workload(workload: Workload, model: nn.Module, recipe: Recipe) -> optim.Optimizer:
@@ -122,7 +127,7 @@ def _read(optimizer: optim.Optimizer, given: Recipe) -> dict[str, Any]:
 
 
 def _setting(group: dict[str, Any], key: str) -> Any:
-    """None if the group has no such value as a recipe can hold."""
+    """A group's setting as a recipe holds it, or None if it has no such value."""
     with suppress(KeyError, TypeError, ValueError, InputError):
         value = tuple(map(float, group[key])) if key == "betas" else float(group[key])
         return getattr(Recipe(**{key: value}), key)
@@ -134,7 +139,7 @@ def _has(optimizer: optim.Optimizer, key: str) -> bool:
 
 
 def _adjust(optimizer: optim.Optimizer, real: dict[str, Any], recipe: Recipe, changed: Collection[str]) -> list[str]:
-    """Rates and weight decays keep their proportions. A group with a momentum, betas or eps of its own keeps that."""
+    """Writes the recipe into the groups. Rates and decays keep their proportions, and other own settings stay."""
     notes = []
     for number, group in enumerate(optimizer.param_groups):
         if group.get("lr") is None and recipe.peak_lr != real["lr"]:

@@ -35,9 +35,8 @@ def profile_steps(backend: TorchBackend, steps: Iterator[Step], count: int) -> P
     backend.part_done = lambda part: None
     with FlopCounterMode(display=False) as counter, torch.compiler.set_stance("force_eager"):
         rows = next(steps).rows
-    flops, rate = backend.run.sum_over_ranks(
-        [counter.get_total_flops(), _matmul_rate(backend.run.recipe.precision, backend.device)]
-    )
+    own_rate = _matmul_rate(backend.run.recipe.precision, backend.device)
+    flops, rate = backend.run.sum_over_ranks([counter.get_total_flops(), own_rate])
     return Profile(seconds_by_part=seconds, flops_per_sample=flops / rows, matmul_flops_per_second=rate)
 
 

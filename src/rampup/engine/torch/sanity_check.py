@@ -29,7 +29,7 @@ from rampup.loader.feed import Feed
 from rampup.loader.order import Span
 
 _SECONDS = 30  # A guess: enough to build a large model, and little to lose where a library hangs after a fork.
-_ROWS = 4
+_ROWS = 4  # A guess: several, and still quick on a CPU.
 _GLOBAL_DRAWS = "The transform draws from a global generator, so its result depends on the devices. Use its rng."
 # The errors that a missing GPU does not cause.
 _MISTAKES = (LookupError, NameError, FileNotFoundError)

@@ -11,19 +11,15 @@ from torch.optim import Optimizer
 from rampup.distributed.collectives import Ranks
 from rampup.engine.torch.kernels import coalesce
 
-LARGE_TABLE_ROWS = 10_000
+LARGE_TABLE_ROWS = 10_000  # A guess at the size from which a step touches few of a table's rows.
+_DENSE = -1  # in place of the number of touched rows, for a dense gradient
 
 Table = nn.Embedding | nn.EmbeddingBag
 
 
 def large_tables(model: nn.Module) -> list[Table]:
-    return [
-        table
-        for table in _tables(model)
-        if table.num_embeddings >= LARGE_TABLE_ROWS
-        and not table.scale_grad_by_freq
-        and getattr(table, "mode", None) != "max"
-    ]
+    large = [table for table in _tables(model) if table.num_embeddings >= LARGE_TABLE_ROWS]
+    return [table for table in large if not table.scale_grad_by_freq and getattr(table, "mode", None) != "max"]
 
 
 def sparse_weights(model: nn.Module) -> list[Tensor]:
@@ -53,9 +49,6 @@ def average_over_ranks(weights: Sequence[Tensor], ranks: Ranks) -> None:
             dist.all_reduce(weight.grad.div_(ranks.size))
         elif any(by_rank):
             weight.grad = _exchange(weight, by_rank, ranks)
-
-
-_DENSE = -1
 
 
 def _size(gradient: Tensor | None) -> int:

@@ -25,7 +25,7 @@ from rampup.workload import Pooled
 _ROWS = 11  # A prime, which few other sizes are a multiple of.
 _REPEATS = 12  # Noise gives the very same three values so often in a row only with negligible odds.
 _TOLERANCE = 1e-4  # relative; well above the rounding of float32
-_HALF_TOLERANCE = 0.02
+_HALF_TOLERANCE = 0.02  # A guess: a few roundings of bfloat16, whose epsilon is 2**-7.
 
 
 def try_loss(run: RunContext, objective: Objective, device: torch.device) -> None:
@@ -109,10 +109,7 @@ def _difference_in_form(parts: list[Scalar]) -> str | None:
     if flaw := next(filter(None, map(Parts().flaw_of, parts)), None):
         return flaw
     factors = [part.form.factors for part in parts if part.form.proportions]
-    for other in factors[1:]:
-        if not same_numbers(factors[0], other):
-            return FOLLOWS_SIZE
-    return None
+    return None if all(same_numbers(factors[0], other) for other in factors[1:]) else FOLLOWS_SIZE
 
 
 def _difference_in_value(parts: list[Scalar], half: bool) -> str | None:

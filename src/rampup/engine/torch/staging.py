@@ -12,8 +12,8 @@ from rampup.loader.batch import Share, as_tensor, to_batch
 from rampup.loader.feed import Feed
 from rampup.loader.order import Span
 
-_DEPTH = 2
-_BURST_SECONDS = 0.01
+_DEPTH = 2  # A guess: so many bursts or copies are made ahead.
+_BURST_SECONDS = 0.01  # A guess: time for many small batches, and a short wait for the first.
 
 
 def stage(feed: Feed, spans: Iterable[Span], device: torch.device) -> Generator[Share, None, None]:

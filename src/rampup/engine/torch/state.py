@@ -47,7 +47,7 @@ class ModelState:
         return bool(self._built)
 
     def taken(self) -> dict[str, Any]:
-        """It is no copy."""
+        """The weights and the changed buffers, on the model's own memory."""
         weights = {name: value for name, value in self._model.state_dict().items() if not is_lazy(value)}
         values: dict[str, Tensor | None] = {}
         added = {}
@@ -70,10 +70,11 @@ class ModelState:
                 )
 
     def load(self, weights: dict[str, Any]) -> None:
-        """Extra state that `weights` lacks stays as it is."""
+        """Puts saved weights and buffers into the model. Extra state that `weights` lacks stays as it is."""
         weights = dict(weights)
         buffers = weights.pop(_BUFFERS, {"values": {}, "added": {}})
-        self._prepare_buffers(weights, buffers["values"], buffers["added"])
+        self._register_buffers(buffers["added"])
+        self._prepare_buffers(weights, buffers["values"])
         current = self._model.state_dict()
         loaded: Any = OrderedDict()
         loaded._metadata = getattr(current, "_metadata", None)  # Or modules take the weights for an old version's.
@@ -90,14 +91,16 @@ class ModelState:
             first = (str(error).splitlines()[1:] or [str(error)])[0].strip()
             raise InputError(f"The saved weights do not fit this model: {first} Use the same model options.") from None
 
-    def _prepare_buffers(self, weights: dict[str, Any], values: dict[str, Any], added: dict[str, bool]) -> None:
-        """Gives each buffer the form that it was saved in, and its value too if `load_state_dict` will not."""
+    def _register_buffers(self, added: dict[str, bool]) -> None:
         modules = dict(self._model.named_modules(remove_duplicate=False))
         for name, persistent in added.items():
             path, _, key = name.rpartition(".")
             if path in modules and key not in modules[path]._buffers:
                 vars(modules[path]).pop(key, None)
                 modules[path].register_buffer(key, None, persistent)
+
+    def _prepare_buffers(self, weights: dict[str, Any], values: dict[str, Any]) -> None:
+        """Gives each buffer the form that it was saved in, and its value too if `load_state_dict` will not."""
         parameters = self._model.named_parameters()
         same_types = all(weights[name].dtype == each.dtype for name, each in parameters if name in weights)
         for name, module, key in self._buffer_slots():

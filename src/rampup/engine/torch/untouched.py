@@ -31,7 +31,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Lazy, sparse and quantized tensors are left out."""
+    """Whether its numbers can be copied and compared: not if it is lazy, sparse or quantized."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
 
 

@@ -39,23 +39,33 @@ class ReducedRules:
         if name == "where" and self._known(call.first) is None and call.first.numel() == 1 and len(call.args) == 3:
             return self._operand(call.args[1 if call.first else 2])  # as in Keras's `divide_no_nan`
         value = self._operand(call.first)
-        rounds = name in CASTS and not output.is_floating_point() and call.first.is_floating_point()
-        if name in CASTS | _COPIES and value.terms and not rounds:
-            return value
-        if name in _DETACHED and value.terms:
-            return value.mapped(Tensor.detach)
         if name in ARITHMETIC:
             return self._calculated(call, value) or refusal
-        if name in _COMPARISONS and value.is_sum and output.numel() == 1:
-            self._counts.append(precise(call.first.detach()))  # Python's `max(count, 1)`
-        if name in _CLAMPS and value.is_sum and not value.number:
-            least = self._operand(call.argument(1, "min", "other", default=0))
-            if least.is_number and 0 < least.number <= 1 and call.argument(2, "max") is None:
-                return dataclasses.replace(value, least=least.number)
-        if name in _LINEAR and len(reduced) == 1 and value.terms and not value.least:
+        if not value.terms or (name in _LINEAR and len(reduced) > 1):
+            return refusal
+        return self._applied_to(value, call, output) or refusal
+
+    def _applied_to(self, value: Reduced, call: Call, output: Tensor) -> Reduced | None:
+        """The output of an operation on `value`, its first argument, or None if that does not add up."""
+        name = call.name
+        rounds = name in CASTS and not output.is_floating_point() and call.first.is_floating_point()
+        if name in CASTS | _COPIES:
+            return None if rounds else value
+        if name in _DETACHED:
+            return value.mapped(Tensor.detach)
+        if name in _CLAMPS:
+            return self._clamped(value, call) if value.is_sum and not value.number else None
+        if name in _LINEAR and not value.least:
             method = getattr(Tensor, "__getitem__" if name == "getitem" else name)
             return _linear(value, call.first, lambda total: method(total, *call.args[1:], **call.kwargs))
-        return refusal
+        if name in _COMPARISONS and value.is_sum and output.numel() == 1:
+            self._counts.append(precise(call.first.detach()))  # Python's `max(count, 1)`
+        return None
+
+    def _clamped(self, count: Reduced, call: Call) -> Reduced | None:
+        least = self._operand(call.argument(1, "min", "other", default=0))
+        only_avoids_zero = least.is_number and 0 < least.number <= 1 and call.argument(2, "max") is None
+        return dataclasses.replace(count, least=least.number) if only_avoids_zero else None
 
     def _calculated(self, call: Call, one: Reduced) -> Reduced | Mixed | None:
         name = call.name

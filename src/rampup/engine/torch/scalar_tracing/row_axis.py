@@ -4,7 +4,7 @@ Where sizes alone leave a doubt, the axis is unknown. A wrong axis would have so
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ class Mixed(NamedTuple):
 class Call:
     """One torch operation. Its name has no underscores around it, so `add_` and `__add__` are `add`."""
 
+    func: Callable[..., Any]
     name: str
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -50,6 +51,8 @@ class Operand(NamedTuple):
     tensor: Tensor
     rows: Rows
 
+
+Found = int | Rows | Mixed | None  # What a rule finds. A number is the row axis, and None leaves it open.
 
 # For operations that combine the elements along `dim`: that argument's place, and its default. None is all axes.
 _ALONG: dict[str, tuple[int, int | None]] = {
@@ -75,7 +78,7 @@ _PICKS = Mixed("picks some of the batch's rows by their place")
 
 
 def in_batch(tensor: Tensor, rows: int, rows_first: bool) -> Rows | Mixed:
-    """A tensor of the batch itself. Only a `collate` of the user's can put the rows on another axis than the first."""
+    """Finds the rows in a tensor of the batch. Only a user's `collate` can put them on another axis than the first."""
     if tensor.ndim == 0:
         return Mixed("uses a number that the batch holds for all its rows")
     axes = [axis for axis, size in enumerate(tensor.shape) if size == rows]
@@ -112,19 +115,23 @@ def after(call: Call, operands: list[Operand], output: Tensor, number: int, rows
     if isinstance(found, Rows):
         return found
     if found is None:
-        uneven = any(each.rows.uneven for each in operands)
-        fitting = [axis for axis, size in enumerate(output.shape) if size % rows == 0]
-        if output.ndim == 1:  # With one row, its axis may have been squeezed away.
-            return Rows(0 if rows > 1 else None, uneven)
-        return Rows(fitting[0] if len(fitting) == 1 and not uneven else None, uneven)
+        return _guessed(output.shape, rows, uneven=any(each.rows.uneven for each in operands))
     size = output.shape[found]
-    alike = [each for each in operands if each.rows.axis is not None and each.tensor.shape[each.rows.axis] == size]
+    alike = [uneven for tensor, (axis, uneven) in operands if axis is not None and tensor.shape[axis] == size]
     if alike:
-        return Rows(found, any(each.rows.uneven for each in alike))
+        return Rows(found, uneven=any(alike))
     return Rows(found, size % rows != 0 or (size != rows and any(each.rows.uneven for each in operands)))
 
 
-def _axis(call: Call, operands: list[Operand], output: Tensor, number: int, rows: int) -> int | Rows | Mixed | None:
+def _guessed(shape: torch.Size, rows: int, uneven: bool) -> Rows:
+    """Takes the one axis whose size is a multiple of the rows, where no rule has named the axis."""
+    if len(shape) == 1:  # With one row, its axis may have been squeezed away.
+        return Rows(0 if rows > 1 else None, uneven)
+    fitting = [axis for axis, size in enumerate(shape) if size % rows == 0]
+    return Rows(fitting[0] if len(fitting) == 1 and not uneven else None, uneven)
+
+
+def _axis(call: Call, operands: list[Operand], output: Tensor, number: int, rows: int) -> Found:
     name, (source, (axis, _)) = call.name, operands[0]
     if name in _SELECTIONS or (name == "where" and len(call.args) == 1):
         return Rows(0, uneven=True)
@@ -143,22 +150,35 @@ def _axis(call: Call, operands: list[Operand], output: Tensor, number: int, rows
     if name in _RECURRENT and number > 0:
         return 1  # The states are (layers, rows, features), even with `batch_first`.
     if (axes := reduced_axes(call, source.ndim)) is not None:
-        offsets = name in ("cumsum", "diff") and not source.is_floating_point()
-        if covers_rows(axes, operands[0]) and source.ndim and not offsets:
-            return Mixed(f"takes {name} over the batch's rows")
-        return axis if axis is None or output.ndim == source.ndim else axis - sum(each < axis for each in axes)
-    if axis is not None and name in _CUTS:
-        dim = call.argument(_CUTS[name], "dim", default=0) % source.ndim
-        if output.ndim < source.ndim:
-            return axis - (dim < axis) if dim != axis else None if rows == 1 else _PICKS
-        return _sliced(source.shape[axis], output, axis, rows)
-    if axis is not None and name in ("stack", "unsqueeze"):
+        return _reduced(name, operands[0], axes, output)
+    if axis is None:
+        return _aligned(name, operands, output)
+    if name in _CUTS:
+        return _cut(call, source, axis, output, rows)
+    if name in ("stack", "unsqueeze"):
         return axis + int(call.argument(1, "dim", "axis", default=0) % output.ndim <= axis)
-    if axis is not None and name in _TRANSPOSES:
+    if name in _TRANSPOSES:
         return _transposed(call, source.ndim, axis)
-    if axis is not None and name in _RESHAPES:
+    if name in _RESHAPES:
         return _reshaped(source.shape, axis, output.shape, rows)
     return _aligned(name, operands, output)
+
+
+def _reduced(name: str, operand: Operand, axes: list[int], output: Tensor) -> int | Mixed | None:
+    source, axis = operand.tensor, operand.rows.axis
+    offsets = name in ("cumsum", "diff") and not source.is_floating_point()
+    if covers_rows(axes, operand) and source.ndim and not offsets:
+        return Mixed(f"takes {name} over the batch's rows")
+    return axis if axis is None or output.ndim == source.ndim else axis - sum(each < axis for each in axes)
+
+
+def _cut(call: Call, source: Tensor, axis: int, output: Tensor, rows: int) -> int | Mixed | None:
+    dim = call.argument(_CUTS[call.name], "dim", default=0) % source.ndim
+    if output.ndim >= source.ndim:
+        return _sliced(source.shape[axis], output, axis, rows)
+    if dim == axis:
+        return None if rows == 1 else _PICKS
+    return axis - 1 if dim < axis else axis
 
 
 def _aligned(name: str, operands: list[Operand], output: Tensor) -> int | Mixed | None:
@@ -209,12 +229,12 @@ def _reshaped(before: torch.Size, axis: int, shape: torch.Size, rows: int) -> in
 
 
 def _sliced(before: int, output: Tensor, axis: int, rows: int) -> int | Mixed:
-    """A slice may undo a `cat` of several views of each row. It may not leave rows out."""
+    """Refuses a slice that leaves rows out. One may undo a `cat` of several views of each row."""
     size = output.shape[axis]
     return axis if size == before or (size > 0 and size % rows == 0) else _PICKS
 
 
-def _indexed(call: Call, operand: Operand, output: Tensor, rows: int) -> int | Rows | Mixed | None:
+def _indexed(call: Call, operand: Operand, output: Tensor, rows: int) -> Found:
     source, index = call.args
     parts = index if isinstance(index, tuple) else (index,)
     axis = operand.rows.axis
@@ -224,25 +244,45 @@ def _indexed(call: Call, operand: Operand, output: Tensor, rows: int) -> int | R
         return axis if len(parts) == 1 else None
     if axis is None:
         return Rows(0, uneven=True) if _is_mask(parts[0]) and parts[0].ndim > 1 else None
-    widths = [0 if part is None or part is ... else part.ndim if _is_mask(part) else 1 for part in parts]
+    return _indexed_rows(source, axis, parts, output, rows)
+
+
+def _indexed_rows(source: Tensor, axis: int, parts: Sequence[Any], output: Tensor, rows: int) -> Found:
+    """Follows the parts of an index up to the one that applies to the row axis."""
+    widths = [_axes_taken(part) for part in parts]
     taken = made = 0  # axes of the source and of the output
     for part, width in zip(parts, widths, strict=True):
         width = source.ndim - sum(widths) if part is ... else width
-        is_number = isinstance(part, int) or (isinstance(part, Tensor) and part.ndim == 0)
         is_plain = part is None or part is ... or isinstance(part, slice)
         if taken + width > axis:
-            if is_number:
-                return None if rows == 1 else _PICKS
-            if _is_mask(part):
-                return Rows(made, uneven=True)
-            if not is_plain:
-                return made if getattr(part, "ndim", 1) == 1 else None
-            break
-        if not is_plain and not is_number:
+            if is_plain:
+                break
+            return _picked(part, made, rows)
+        if is_plain:
+            made += width if part is ... else 1
+        elif not _is_number(part):
             return None
         taken += width
-        made += 0 if is_number else width if part is ... else 1
     return _sliced(source.shape[axis], output, made + axis - taken, rows)
+
+
+def _picked(part: Any, axis: int, rows: int) -> Found:
+    """Where the rows are once a number, a mask or a list of places has chosen among them."""
+    if _is_number(part):
+        return None if rows == 1 else _PICKS
+    if _is_mask(part):
+        return Rows(axis, uneven=True)
+    return axis if getattr(part, "ndim", 1) == 1 else None
+
+
+def _axes_taken(part: Any) -> int:
+    if part is None or part is ...:
+        return 0
+    return int(part.ndim) if _is_mask(part) else 1
+
+
+def _is_number(part: Any) -> bool:
+    return isinstance(part, int) or (isinstance(part, Tensor) and part.ndim == 0)
 
 
 def _is_mask(part: Any) -> bool:

@@ -15,34 +15,15 @@ from rampup.engine.torch.scalar_tracing.reductions import Term, precise
 from rampup.engine.torch.scalar_tracing.row_axis import Call, Rows
 
 _BY_CLASS = {"cross_entropy", "nll_loss", "linear_cross_entropy"}
-_BY_ELEMENT = {
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "gaussian_nll_loss",
-    "hinge_embedding_loss",
-    "huber_loss",
-    "kl_div",
-    "l1_loss",
-    "margin_ranking_loss",
-    "mse_loss",
-    "poisson_nll_loss",
-    "smooth_l1_loss",
-    "soft_margin_loss",
-}
-_BY_VECTOR = {
-    "cosine_embedding_loss",
-    "multi_margin_loss",
-    "multilabel_margin_loss",
-    "multilabel_soft_margin_loss",
-    "triplet_margin_loss",
-    "triplet_margin_with_distance_loss",
-}
-_LOSSES = {getattr(F, name) for name in (*_BY_CLASS, *_BY_ELEMENT, *_BY_VECTOR, "ctc_loss") if hasattr(F, name)}
+_REGRESSION = {"gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"}
+_PROBABILITIES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}
+_MARGINS = {"hinge_embedding_loss", "margin_ranking_loss", "soft_margin_loss"}
+_BY_ELEMENT = _REGRESSION | _PROBABILITIES | _MARGINS
+_MULTI_CLASS = {"multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss"}
+_DISTANCES = {"cosine_embedding_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss"}
+_BY_VECTOR = _MULTI_CLASS | _DISTANCES
+LOSSES = {getattr(F, name) for name in (*_BY_CLASS, *_BY_ELEMENT, *_BY_VECTOR, "ctc_loss") if hasattr(F, name)}
 _signature = cache(inspect.signature)
-
-
-def is_loss(function: Callable[..., Any]) -> bool:
-    return function in _LOSSES
 
 
 def all_keywords(function: Callable[..., Any], kwargs: dict[str, Any] | None) -> dict[str, Any]:
@@ -54,9 +35,9 @@ def all_keywords(function: Callable[..., Any], kwargs: dict[str, Any] | None) ->
     return (kwargs or {}) if weight is None else {**(kwargs or {}), "weight": weight}
 
 
-def term_of(function: Callable[..., Any], call: Call, value: Tensor, rows: Rows) -> Term | None:
+def term_of(call: Call, value: Tensor, rows: Rows) -> Term | None:
     """The sum or the mean that the call has computed as `value`, or None if it has not reduced."""
-    bound = _signature(function).bind(*call.args, **call.kwargs)
+    bound = _signature(call.func).bind(*call.args, **call.kwargs)
     bound.apply_defaults()
     given, name = bound.arguments, call.name
     reduction = given["reduction"]
@@ -75,7 +56,7 @@ def term_of(function: Callable[..., Any], call: Call, value: Tensor, rows: Rows)
         total = precise(value) * weight
     else:
         legacy = {key: None for key in ("size_average", "reduce") if key in given}
-        total = precise(function(**given | legacy | {"reduction": "sum"}))
+        total = precise(call.func(**given | legacy | {"reduction": "sum"}))
     return Term(name, total, weight, by_rows=isinstance(weight, int) and not rows.uneven)
 
 

@@ -5,8 +5,8 @@ import inspect
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,16 +18,8 @@ from torch.overrides import TorchFunctionMode
 from rampup.engine.followed_numbers import Followed, followed
 from rampup.engine.scalars import Form, Scalar
 from rampup.engine.torch.reduction import as_number, is_scalar
-from rampup.engine.torch.scalar_tracing import reductions, row_axis, torch_losses
-from rampup.engine.torch.scalar_tracing.reduced_rules import (
-    ARITHMETIC,
-    CASTS,
-    MEANS,
-    SUMS,
-    ReducedRules,
-    summed,
-    with_own_gradient,
-)
+from rampup.engine.torch.scalar_tracing import reduced_rules, reductions, row_axis, torch_losses
+from rampup.engine.torch.scalar_tracing.reduced_rules import ARITHMETIC, CASTS, MEANS, SUMS, ReducedRules
 from rampup.engine.torch.scalar_tracing.reductions import Reduced, Term, precise
 from rampup.engine.torch.scalar_tracing.row_axis import Call, Mixed, Operand, Rows
 
@@ -37,7 +29,9 @@ class Drawn:
 
 
 Known = Rows | Reduced | Mixed | Drawn | None  # None does not depend on the rows.
+Inputs = list[tuple[Any, Known]]  # those of an operation's arguments that do
 
+_PLAIN_NUMBERS = (int, float, np.float64)
 _DIVISIONS = {"div", "divide", "true_divide", "truediv"}
 _SIZES = {"len", "size", "shape", "numel", "nelement"}
 _NUMBERS = {"item", "float", "int", "index", "bool", "is_nonzero", "equal", "allclose", "contains"}
@@ -83,14 +77,12 @@ class Watch(TorchFunctionMode):
         self._leaked = self._opaque
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # Compiled parts of the model would hide their operations.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self)
+        may_compile = "torch._dynamo" in sys.modules  # Compiled parts of the model would hide their operations.
+        with torch.compiler.set_stance("force_eager") if may_compile else nullcontext(), self:
             return function(*arguments)
 
     def is_scalar(self, value: Any) -> bool:
-        """In a batch of one row, only its history tells a scalar from that row's value."""
+        """Whether it is one number for the batch. With one row, only its history tells it from that row's value."""
         if self._rows == 1 and isinstance(value, Tensor) and value.numel() == 1:
             known = self._known(value)
             if isinstance(known, Rows) or (isinstance(known, Reduced) and known.terms):
@@ -117,9 +109,13 @@ class Watch(TorchFunctionMode):
             return reductions.as_scalar(known, rows, [float(count) for count in self._counts], self._leaked)
         if isinstance(known, Rows):
             return Mixed("is one element of the batch")
+        return self._untraced_scalar(value, is_fixed_tensor=isinstance(value, Tensor) and known is None)
+
+    def _untraced_scalar(self, value: Any, is_fixed_tensor: bool) -> Scalar | Mixed:
+        """Judges a scalar that no sum or mean was seen to lead to, by its value and by what has left PyTorch."""
         number = as_number(value)
         trained = isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
-        if not self._leaked or (isinstance(value, Tensor) and known is None and number != 0 and not trained):
+        if not self._leaked or (is_fixed_tensor and number != 0 and not trained):
             # A constant. If the rows have come in unseen, as through TorchScript, it will differ between the parts.
             return self._over_rows(value, Form((1,)) if trained else Form((1,), (number,), leaked=True))
         if self._lost:
@@ -132,7 +128,7 @@ class Watch(TorchFunctionMode):
         return Mixed("was put together from Python numbers in a way that cannot be followed")
 
     def _is_read_sum_over_rows(self, number: float) -> bool:
-        """`float(right.sum()) / len(y)`, also in percent. A plain float keeps no history, so its value must tell."""
+        """Recognises `float(right.sum()) / len(y)`, also in percent, by its value: a plain float keeps no history."""
         sums = [read for read, known in self._floats if isinstance(known, Reduced) and known.is_sum]
         return any(math.isclose(number * self._rows, read * unit, rel_tol=1e-12) for read in sums for unit in (1, 100))
 
@@ -146,8 +142,8 @@ class Watch(TorchFunctionMode):
         full_name = getattr(func, "__name__", "")
         if full_name == "__get__":  # a property, such as `shape`
             full_name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        call = Call(full_name.strip("_"), args, torch_losses.all_keywords(func, kwargs))
-        inputs = [(each, known) for each in _inputs(call) if (known := self._known(each)) is not None]
+        call = Call(func, full_name.strip("_"), args, torch_losses.all_keywords(func, kwargs))
+        inputs = self._inputs(call)
         in_place = full_name == "__setitem__" or (full_name.endswith("_") and not full_name.endswith("__"))
         reduced = any(isinstance(known, Reduced) for _, known in inputs)
         # What an operation in place is about to overwrite may be a constant that the result is built on.
@@ -155,39 +151,44 @@ class Watch(TorchFunctionMode):
         result = func(*args, **call.kwargs)
 
         changed = args[0] if full_name == "__setitem__" else result
-        parts = changed if isinstance(changed, tuple | list) else [changed]
-        outputs = [each for each in parts if isinstance(each, Tensor)]
+        outputs = [each for each in _unpacked([changed]) if isinstance(each, Tensor)]
         if not outputs:
             return self._read(call, inputs[0], result) if inputs else result
-        if self._counted and outputs[0].is_floating_point():
-            self._note_numbers(call, inputs)
+        self._note_numbers(call, inputs, outputs[0])
+        if before is not None:
+            self._note(before, self._known(args[0]))
+            call.args = (before, *args[1:])
+        for number, output in enumerate(outputs):
+            self._note_output(call, inputs, output, number, in_place)
+        return result
+
+    def _inputs(self, call: Call) -> Inputs:
+        arguments = _unpacked((*call.args, *call.kwargs.values()))
+        traceable = [each for each in arguments if isinstance(each, Tensor | float | Followed)]
+        return [(each, known) for each in traceable if (known := self._known(each)) is not None]
+
+    def _note_output(self, call: Call, inputs: Inputs, output: Tensor, number: int, in_place: bool) -> None:
+        try:
+            known = self._after(call, inputs, output, number) if inputs else self._made(call, output)
+        except (TypeError, ValueError, IndexError, AttributeError, KeyError, RuntimeError):
+            # A signature or a kind of tensor that the rules do not know must not break the user's call.
+            known = Mixed(f"goes through {call.name} in a way that cannot be followed")
+        self._note(output, known)
+        if in_place and known is not None and output._base is not None and self._known(output._base) is None:
+            self._note(output._base, Rows(None) if isinstance(known, Rows) else Mixed("is written into a view"))
+
+    def _note_numbers(self, call: Call, inputs: Inputs, output: Tensor) -> None:
+        """Keeps numbers that may have been worked out from the rows, such as a weight for the batch's rare class."""
+        if self._counted and output.is_floating_point():
+            scales = call.name in ARITHMETIC or call.name == "where"
+            scales_rows = scales and any(isinstance(known, Rows) for _, known in inputs)
+            if scales_rows or call.name in _FROM_PYTHON:
+                self._later_numbers.update(each for each in _unpacked(call.args) if type(each) in _PLAIN_NUMBERS)
         if self._lost and (weights := self._class_weights(call)) is not None:
             places = torch.arange(1, len(weights) + 1, device=weights.device)
             self._later_numbers.add(float((precise(weights) * places).sum()))  # a checksum
         if self._divides_a_penalty(call):
             self._later_numbers.add(call.args[1])
-        if before is not None:
-            self._note(before, self._known(args[0]))
-            call.args = (before, *args[1:])
-        for number, output in enumerate(outputs):
-            try:
-                known = self._after(func, call, inputs, output, number) if inputs else self._made(call, output)
-            except (TypeError, ValueError, IndexError, AttributeError, KeyError, RuntimeError):
-                # A signature or a kind of tensor that the rules do not know must not break the user's call.
-                known = Mixed(f"goes through {call.name} in a way that cannot be followed")
-            self._note(output, known)
-            if in_place and known is not None and output._base is not None and self._known(output._base) is None:
-                self._note(output._base, Rows(None) if isinstance(known, Rows) else Mixed("is written into a view"))
-        return result
-
-    def _note_numbers(self, call: Call, inputs: Sequence[tuple[Any, Known]]) -> None:
-        """Keeps numbers that may have been worked out from the rows, such as a weight for the batch's rare class."""
-        scales = call.name in ARITHMETIC or call.name == "where"
-        scales_rows = scales and any(isinstance(known, Rows) for _, known in inputs)
-        if scales_rows or call.name in _FROM_PYTHON:
-            for argument in call.args:
-                numbers = argument if isinstance(argument, list | tuple) else [argument]
-                self._later_numbers.update(each for each in numbers if type(each) in (int, float, np.float64))
 
     def _class_weights(self, call: Call) -> Tensor | None:
         """A loss's weights by class, or a table that the rows look theirs up in. NumPy may have counted the classes."""
@@ -202,7 +203,7 @@ class Watch(TorchFunctionMode):
         return weights if is_table and not weights.requires_grad else None
 
     def _divides_a_penalty(self, call: Call) -> bool:
-        """As in `penalty / len(y)`, which would count once for each part. The parts must agree on that number."""
+        """Recognises `penalty / len(y)`, which would count once for each part. The parts must agree on that number."""
         if call.name not in _DIVISIONS or len(call.args) < 2 or type(call.args[1]) not in (int, float):
             return False
         known = self._known(call.first)
@@ -222,7 +223,7 @@ class Watch(TorchFunctionMode):
         if entry is None or entry.tensor() is not value:
             return self._unseen(value)
         if isinstance(entry.known, Reduced) and value.grad_fn is not entry.grad_fn:
-            return with_own_gradient(entry.known, value)
+            return reduced_rules.with_own_gradient(entry.known, value)
         return entry.known
 
     def _unseen(self, tensor: Tensor) -> Known:
@@ -258,90 +259,104 @@ class Watch(TorchFunctionMode):
             if isinstance(known, Reduced) and isinstance(result, np.ndarray) and result.size == 1:
                 self._arrays.append((result, result.tobytes(), known))
         elif call.name in _NUMBERS:
-            self._leaked = True
-            self._counted |= not isinstance(result, bool)
-            if isinstance(known, Reduced) and known.is_sum:
-                self._counts.append(float(result))
-            if isinstance(known, Reduced | Mixed) and call.name in ("item", "float", "int"):
-                # Small whole numbers are shared objects, so only a float can be recognised again.
-                self._floats.append((result if isinstance(result, float) else float(result), known))
-            if isinstance(known, Reduced) and call.name == "item":
-                self._note(twin := precise(tensor.detach()).reshape(()), known.mapped(Tensor.detach))
-                return followed(result, twin)
+            return self._read_number(call.name, tensor, known, result)
         return result
 
-    def _after(
-        self, func: Callable[..., Any], call: Call, inputs: Sequence[tuple[Any, Known]], output: Tensor, number: int
-    ) -> Known:
+    def _read_number(self, name: str, tensor: Any, known: Known, result: Any) -> Any:
+        self._leaked = True
+        self._counted |= not isinstance(result, bool)
+        if isinstance(known, Reduced) and known.is_sum:
+            self._counts.append(float(result))
+        if isinstance(known, Reduced | Mixed) and name in ("item", "float", "int"):
+            # Small whole numbers are shared objects, so only a float can be recognised again.
+            self._floats.append((result if isinstance(result, float) else float(result), known))
+        if isinstance(known, Reduced) and name == "item":
+            twin = precise(tensor.detach()).reshape(())
+            self._note(twin, known.mapped(Tensor.detach))
+            return followed(result, twin)
+        return result
+
+    def _after(self, call: Call, inputs: Inputs, output: Tensor, number: int) -> Known:
+        """Finds what the operation's `number`th output is, leaving aside inputs that only lend a size or a type."""
         name = call.name
         if name in _OF_A_SIZE or (name.startswith("new") and name != "new_tensor"):
             self._leaked |= name in _OF_A_SIZE  # as in `torch.arange(lengths.max())`
             return self._made(call, output)
-        if name in CASTS | _TO_A_SIZE:  # Further tensors only lend their type, or give a size.
-            inputs = [(each, known) for each, known in inputs if each is call.first]
         if name.endswith("_like"):
             return next((known for _, known in inputs if isinstance(known, Rows | Drawn)), None)
+        if name in CASTS or name in _TO_A_SIZE:
+            inputs = [(each, known) for each, known in inputs if each is call.first]
+        mixed = [known for _, known in inputs if isinstance(known, Mixed)]
+        return mixed[0] if mixed else self._from_values(call, inputs, output, number)
+
+    def _from_values(self, call: Call, inputs: Inputs, output: Tensor, number: int) -> Known:
         operands = [Operand(each, known) for each, known in inputs if isinstance(known, Rows)]
         reduced = [known for _, known in inputs if isinstance(known, Reduced) and known.terms]
-        if mixed := [known for _, known in inputs if isinstance(known, Mixed)]:
-            return mixed[0]
-        if func is torch.autograd.grad:
-            # Of a sum, each row's gradient is its own. Of a mean it shrinks with the batch.
-            by_row = self._known(call.args[1][number])
-            is_own = isinstance(by_row, Rows) and all(each.is_sum for each in reduced)
-            return by_row if is_own else Mixed("uses a gradient that depends on the whole batch")
+        if call.func is torch.autograd.grad:
+            return _gradient(of=reduced, by=self._known(call.args[1][number]))
         if operands and reduced:
             return Mixed(f"uses the whole batch's {reduced[0].terms[0].source} in each row's value")
-        if operands:
-            found = self._from_rows(func, call, operands, output, number)
-            if isinstance(found, Rows) or not _inside_batch_norm():
-                return found
-            is_statistic = row_axis.reduced_axes(call, operands[0].tensor.ndim) is not None
-            return None if is_statistic else Rows(None)
         if reduced:
             with _apart_from_checkpoints():
                 return ReducedRules(self._known, self._counts).after(call, reduced, output)
-        if any(isinstance(known, Drawn) for _, known in inputs):
-            if name == "sum" and output.ndim == 0 and call.first.shape[:1] == (self._rows,):
-                return Reduced((Term(name, precise(output)),))
-            return Drawn() if output.ndim else None
-        return inputs[0][1] if inputs and name in CASTS else None
+        if not operands:
+            return self._from_draws_and_constants(call, inputs, output)
+        found = self._from_rows(call, operands, output, number)
+        if isinstance(found, Rows) or not _inside_batch_norm():
+            return found
+        is_statistic = row_axis.reduced_axes(call, operands[0].tensor.ndim) is not None
+        return None if is_statistic else Rows(None)
 
-    def _from_rows(
-        self, func: Callable[..., Any], call: Call, operands: list[Operand], output: Tensor, number: int
-    ) -> Rows | Reduced | Mixed:
+    def _from_draws_and_constants(self, call: Call, inputs: Inputs, output: Tensor) -> Known:
+        if not any(isinstance(known, Drawn) for _, known in inputs):
+            return inputs[0][1] if inputs and call.name in CASTS else None
+        if call.name == "sum" and output.ndim == 0 and call.first.shape[:1] == (self._rows,):
+            return Reduced((Term(call.name, precise(output)),))
+        return Drawn() if output.ndim else None
+
+    def _from_rows(self, call: Call, operands: list[Operand], output: Tensor, number: int) -> Rows | Reduced | Mixed:
         name, first = call.name, operands[0]
         if any(each.tensor.is_nested for each in operands) or output.is_nested:
             return Rows(None, uneven=True) if output.ndim else Mixed("reduces a nested tensor")
-        if torch_losses.is_loss(func):
+        if call.func in torch_losses.LOSSES:
             by_class = name in ("cross_entropy", "nll_loss")
             if by_class and self._lost and self._known(call.kwargs.get("weight")) is not None:
                 return Mixed("has class weights that were computed from the batch")
             with _apart_from_checkpoints():
-                if term := torch_losses.term_of(func, call, output, first.rows):
+                if term := torch_losses.term_of(call, output, first.rows):
                     return Reduced((term,))
         if name in SUMS | MEANS:
             axes = row_axis.reduced_axes(call, first.tensor.ndim) or []
             if row_axis.covers_rows(axes, first):
                 with _apart_from_checkpoints():
-                    return summed(name, first, axes, output)
-        if name in _SCATTERS and first.tensor is not call.first:
+                    return reduced_rules.summed(name, first, axes, output)
+        if name == "setitem" or name in _SCATTERS:
+            return self._written_into(call, operands, output)
+        return row_axis.after(call, operands, output, number, self._rows)
+
+    def _written_into(self, call: Call, operands: list[Operand], output: Tensor) -> Rows | Mixed:
+        if call.name in _SCATTERS and operands[0].tensor is not call.first:
             dim = call.argument(1, "dim")
             if output.shape[dim if isinstance(dim, int) else 0] not in self._lengths:
-                return Mixed(f"adds up the rows by group in {name}")
-        if name == "setitem" or name in _SCATTERS:
-            whole = next((each.rows for each in operands if each.tensor is call.first), None)
-            return whole or Rows(None, uneven=self._rows not in output.shape)
-        return row_axis.after(call, operands, output, number, self._rows)
+                return Mixed(f"adds up the rows by group in {call.name}")
+        whole = next((each.rows for each in operands if each.tensor is call.first), None)
+        return whole or Rows(None, uneven=self._rows not in output.shape)
+
+
+def _gradient(of: list[Reduced], by: Known) -> Rows | Mixed:
+    """The output of `autograd.grad`. Of a sum, each row's gradient is its own. Of a mean it shrinks with the batch."""
+    if isinstance(by, Rows) and all(each.is_sum for each in of):
+        return by
+    return Mixed("uses a gradient that depends on the whole batch")
 
 
 def _apart_from_checkpoints() -> torch.autograd.graph.saved_tensors_hooks:
-    """Activation checkpointing repeats the forward pass unwatched, and expects the same tensors to be saved."""
+    """Hides the watch's tensors from activation checkpointing, whose unwatched second pass must save the same ones."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _inside_batch_norm() -> bool:
-    """Batch norm mixes rows by design, and the recipe's `batch_norm` says how. Keras's has a `moving_mean`."""
+    """Whether the running module is a batch norm, which mixes rows by design. Keras's has a `moving_mean`."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "_call_impl":
@@ -351,11 +366,9 @@ def _inside_batch_norm() -> bool:
     return False
 
 
-def _inputs(call: Call) -> Iterator[Any]:
-    for argument in (*call.args, *call.kwargs.values()):
-        for each in argument if isinstance(argument, list | tuple) else (argument,):
-            if isinstance(each, Tensor | float | Followed):
-                yield each
+def _unpacked(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from value if isinstance(value, list | tuple) else (value,)
 
 
 def _leaves(data: Any, seen: set[int]) -> Iterator[Any]:
