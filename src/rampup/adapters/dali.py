@@ -60,9 +60,8 @@ class Dali:
         given = {"device": "mixed" if gpus else "cpu", "training": training}
         with pipeline:
             source = self._dali.fn.external_source
-            outputs = self._graph(
-                **{name: given[name] if name in given else source(name=name) for name in self._parameters}
-            )
+            arguments = {name: given[name] if name in given else source(name=name) for name in self._parameters}
+            outputs = self._graph(**arguments)
             if not isinstance(outputs, Mapping):
                 raise InputError('The DALI function must return its columns by name, as in {"image": decoded}.')
             pipeline.set_outputs(*outputs.values())

@@ -66,29 +66,20 @@ def from_keras(
         by_name = isinstance(getattr(module.keras, "input", None), Mapping)
         return module({name: batch[name] for name in inputs} if by_name else [batch[name] for name in inputs])
 
-    def by_row(function: Metric, truth: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor | None]:
-        """With each row's count of the values that count, if Keras has masked any."""
-        values = function(truth, predicted)
-        masks = [mask for each in (predicted, values) if (mask := getattr(each, "_keras_mask", None)) is not None]
-        if not masks:
-            return values.reshape(len(values), -1).mean(1), None
-        counted = (masks[0] & masks[-1]).reshape(len(values), -1)
-        return (values.reshape(*counted.shape, -1).mean(2) * counted).sum(1), counted.sum(1)
-
     def total_loss(module: KerasModule, batch: Any) -> Any:
-        totals, counts = by_row(per_value, predicted=outputs(module, batch), truth=batch[targets])
+        totals, counts = _by_row(per_value, predicted=outputs(module, batch), truth=batch[targets])
         return totals + module.penalty() if counts is None else (totals + module.penalty() * counts, counts)
 
     def measure(module: KerasModule, batch: Any) -> dict[str, Any]:
         predicted = outputs(module, batch)
-        found = {name: by_row(function, batch[targets], predicted) for name, function in measures.items()}
+        found = {name: _by_row(function, batch[targets], predicted) for name, function in measures.items()}
         return {name: pair[0] if pair[1] is None else pair for name, pair in found.items()}
 
     return Workload(model=build, loss=total_loss, metrics=measure if measures else None, **members)
 
 
 class KerasModule(nn.Module):
-    """Its `state_dict` has the variables under their Keras paths, such as `variables.dense/kernel`."""
+    """A Keras model as a module. Its variables go under their Keras paths, such as `variables.dense/kernel`."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -112,7 +103,7 @@ class KerasModule(nn.Module):
         return self._outside[0]
 
     def modules(self, remove_duplicate: bool = True) -> Iterator[nn.Module]:
-        """With the layers, so that `check` finds their dropout and batch norm."""
+        """Yields Keras's layers too, so that `check` finds their dropout and batch norm."""
         yield from super().modules()
         yield from self.keras._flatten_layers()
 
@@ -127,6 +118,16 @@ class KerasModule(nn.Module):
     def penalty(self) -> Tensor | int:
         """The regularisation losses of the last call."""
         return sum(each.sum() for each in self.keras.losses)
+
+
+def _by_row(function: Metric, truth: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Gives each row's mean; or, if Keras has masked any values, its sum and its count of those that are left."""
+    values = function(truth, predicted)
+    masks = [mask for each in (predicted, values) if (mask := getattr(each, "_keras_mask", None)) is not None]
+    if not masks:
+        return values.reshape(len(values), -1).mean(1), None
+    counted = (masks[0] & masks[-1]).reshape(len(values), -1)
+    return (values.reshape(*counted.shape, -1).mean(2) * counted).sum(1), counted.sum(1)
 
 
 def _unreduced(loss: Any, keras: Any) -> Metric:
@@ -160,7 +161,7 @@ def _metric(name: str, given: str | Metric, keras: Any) -> Metric:
 
 
 def _accuracy(metrics: Any, targets: Tensor, outputs: Tensor) -> Any:
-    """The kind that the shapes call for, as in `compile`."""
+    """Gives the kind of accuracy that the shapes call for, as in `compile`."""
     if outputs.shape[-1] == 1:
         return metrics.binary_accuracy(targets.reshape(outputs.shape), outputs)
     one_hot = targets.shape == outputs.shape

@@ -30,8 +30,8 @@ from rampup.runs.results import Machine
 from rampup.secrets import hidden
 from rampup.world import usable_cores
 
-_JOBS_AT_ONCE = 8
-_LEAST_GENERATION = {"TF32": 8, "BF16": 8, "AMP": 7, "FP16": 7}
+_JOBS_AT_ONCE = 8  # at one site. A guess.
+_LEAST_GENERATION = {"TF32": 8, "BF16": 8, "AMP": 7, "FP16": 7}  # CUDA's compute capability: 7 Volta, 8 Ampere
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Attempts:
         return Task(run, repeat, Need("core" if system.cpu or not self.gpus else "GPU", run.pool, run.devices))
 
     def prepare(self, run: Run) -> None:
-        """Its shell lines and its image, once in a sweep, and before anything is timed."""
+        """Runs its shell lines and builds its image, once in a sweep, and before anything is timed."""
         for number, words in enumerate(_preparations(run)):
             if (key := digest(words)) in self._prepared:
                 continue
@@ -73,7 +73,7 @@ class Attempts:
             done.touch()
 
     def attempt(self, task: Task, ids: list[int]) -> Attempt | None:
-        """None if the sweep was stopped first."""
+        """Makes one attempt and stores it. It is None if the sweep was stopped first."""
         folder, started = attempt_folder(self.out, task.run, task.repeat), time.time()
         on_site = task.need.kind.startswith("jobs")
         if not (on_site and (folder / "slurm/job.json").exists()):  # A job outlives the sweep, and is waited for.
@@ -85,19 +85,16 @@ class Attempts:
             if unprepared:
                 raise RunError(unprepared)
             if on_site:
-                system = self.file.systems[task.run.system]
-                found = slurm_attempts.on_site(
-                    task.run, self.workloads, system, folder, self.variables(task.run), self.stop
-                )
+                system, variables = self.file.systems[task.run.system], self.variables(task.run)
+                found = slurm_attempts.on_site(task.run, self.workloads, system, folder, variables, self.stop)
             else:
                 found = self._here(task, ids, folder)
         except (InputError, RunError, OSError) as error:
             found = Attempt(status="failed", message=str(error))
         if self.stop.is_set():
             return None
-        found = found.model_copy(
-            update={"device_ids": [] if on_site else ids, "started": started, "ended": time.time(), **known}
-        )
+        times = {"started": started, "ended": time.time()}
+        found = found.model_copy(update={"device_ids": [] if on_site else ids, **times, **known})
         found.write(folder / "attempt.json")
         return found
 
@@ -126,9 +123,8 @@ class Attempts:
         if not run.container:
             return [*BASH, run.command or ""]
         gpus = [] if self.file.systems[run.system].cpu else ids
-        return in_container(
-            run.container, _container_name(folder), run.command or "", run.folder, gpus, self.variables(run)
-        )
+        name = _container_name(folder)
+        return in_container(run.container, name, run.command or "", run.folder, gpus, self.variables(run))
 
     def _here(self, task: Task, ids: list[int], folder: Path) -> Attempt:
         run, on_gpus = task.run, task.need.kind == "GPU"
@@ -136,11 +132,9 @@ class Attempts:
             return Attempt(status="unsupported", message=reason)
         if run.measuring:
             self.workloads.spec_of(run).write(RunFolder(folder).spec)
-        cores, meter = sorted(os.sched_getaffinity(os.getpid())), Meter(ids if on_gpus else [])
-        visible = {
-            "CUDA_VISIBLE_DEVICES": ",".join(map(str, ids)) if on_gpus else "",
-            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        }
+        cores, gpu_ids = sorted(os.sched_getaffinity(os.getpid())), ids if on_gpus else []
+        meter = Meter(gpu_ids)
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpu_ids)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         ended = run_watched(
             self.words(run, ids, folder),
             folder / "output.log",
@@ -155,9 +149,12 @@ class Attempts:
         found, window = read_outcome(run, folder, folder / "output.log", ended.status)
         if found.status != "completed":
             return found
-        own: dict[str, float] = {} if run.measuring else {"wall_seconds": ended.seconds}
-        own |= {} if run.measuring or run.container else {"peak_memory_bytes": ended.peak_memory_bytes}
-        metrics = found.metrics | own | meter.between(*window or (time.time() - ended.seconds, time.time()))
+        metrics = dict(found.metrics)
+        if not run.measuring:
+            metrics["wall_seconds"] = ended.seconds
+            if not run.container:
+                metrics["peak_memory_bytes"] = ended.peak_memory_bytes
+        metrics |= meter.between(*window or (time.time() - ended.seconds, time.time()))
         return found.model_copy(update={"metrics": metrics, "machine": found.machine or self._machine(ids, on_gpus)})
 
     def _lacking(self, run: Run, ids: list[int], on_gpus: bool) -> str | None:
@@ -165,11 +162,8 @@ class Attempts:
             return f"{run.nodes} nodes need a system with a site."
         if (on_gpus or run.measuring) and max(ids) >= (present := len(self.gpus) if on_gpus else usable_cores()):
             return f"There is no {'GPU' if on_gpus else 'GPU, and no core'} {max(ids)}: this machine has {present}."
-        old = [
-            gpu
-            for gpu in map(self.gpus.__getitem__, ids if on_gpus else ())
-            if gpu.generation < _LEAST_GENERATION.get(run.capability, 0)
-        ]
+        gpus = [self.gpus[each] for each in ids] if on_gpus else []
+        old = [gpu for gpu in gpus if gpu.generation < _LEAST_GENERATION.get(run.capability, 0)]
         if old or (run.capability == "TF32" and not on_gpus and run.measuring):
             return f"{old[0].name if old else 'A CPU'} lacks {run.capability}."
         return None
@@ -188,7 +182,7 @@ class Attempts:
 
 
 def _preparations(run: Run) -> list[list[str]]:
-    """The lines run where the command will: in its container, if it has one."""
+    """Lists the commands that prepare a run. Its lines run where its command will: in its container, if it has one."""
     script, container = f"set -e\n{run.preparation}", run.container
     if container is None:
         return [[*BASH, script]] if run.preparation else []

@@ -12,25 +12,27 @@ BASH = ("bash", "-o", "pipefail", "-c")  # Or a failure before `| tee` would pas
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 
 _PIECE = re.compile(rf"{PLACEHOLDER.pattern}|\$\(|.", re.DOTALL)
+# By what is open, such as a quote, what can open inside it.
+_OPENERS = {"": ("$(", '"', "'", "#"), "$(": ('"', "'", "#"), '"': ("$(",), "'": ()}
 _NUMBERS = re.compile(r"[-+.0-9eE]+( [-+.0-9eE]+)*")
 
 
 def filled(command: str, values: Mapping[str, str]) -> str:
-    """Each value is quoted as its place calls for. Only numbers with spaces between them become several words."""
+    """Fills the placeholders, each quoted as its place calls for. Only a list of numbers becomes several words."""
     pieces, within, escaped = [], [""], False
     for match in _PIECE.finditer(command):
         piece, quote = match[0], within[-1]
+        starts_word = not command[match.start() - 1 : match.start()].strip()
         if quote == "#":  # a comment, in which a quote means nothing and no value is needed
-            within = within[: -1 if piece == "\n" else None]
+            if piece == "\n":
+                within.pop()
         elif match[1]:
-            piece = "\\" * escaped + _quoted(values[match[1].replace("_", "-")], quote)
+            piece = ("\\" if escaped else "") + _quoted(values[match[1].replace("_", "-")], quote)
         elif escaped:
             pass
-        elif piece == "#" and quote in ("", "$(") and not command[: match.start()][-1:].strip():
-            within.append(piece)
         elif piece == quote or (piece == ")" and quote == "$("):
             within.pop()
-        elif quote != "'" and (piece in ("$(", '"') or (piece == "'" and quote != '"')):
+        elif piece in _OPENERS[quote] and (piece != "#" or starts_word):
             within.append(piece)
         pieces.append(piece)
         escaped = match[0] == "\\" and not escaped and quote != "'"
@@ -53,7 +55,7 @@ class Container(Record):
 def in_container(
     container: Container, name: str, command: str, folder: str | None, gpus: Sequence[int], variables: Iterable[str]
 ) -> list[str]:
-    """Variables are passed by name, so that no value shows in a list of processes."""
+    """Builds the engine's command line. Variables go by name, so that no value shows in a list of processes."""
     words = [container.engine, "run", "--rm", "--name", name, "--ipc=host"]
     if container.engine == "podman":
         words += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
@@ -66,6 +68,6 @@ def in_container(
 
 
 def _fields(fields: list[str]) -> str:
-    """The engines read these options as a line of CSV."""
+    """Joins fields into a line of CSV, which is how the engines read these options."""
     csv.writer(line := io.StringIO()).writerow(fields)
     return line.getvalue().removesuffix("\r\n")

@@ -25,7 +25,7 @@ from rampup.runs.files import Record
 from rampup.runs.spec import split_reference
 from rampup.secrets import hidden
 
-MAX_RUNS = 20_000
+MAX_RUNS = 20_000  # A guess at where a sweep is surely a mistake.
 
 _PRECISIONS = {"FP32": "fp32", "TF32": "tf32", "AMP": "auto", "BF16": "bf16", "FP16": "fp16"}
 _ENDS = {"target", "epochs", "max_steps"}
@@ -77,7 +77,7 @@ class Run(Record):
 
 
 def plan_runs(document: Document, file: SweepFile, built_in: bool = False) -> list[Run]:
-    """With `built_in`, the standard templates are rampup's own even if the file defines them."""
+    """Lists a file's runs. With `built_in`, the standard templates are rampup's own even if the file defines them."""
     systems = {name: system for name, system in file.systems.items() if system.active}
     for name, system in systems.items():
         if len(set(system.devices_ids)) < len(system.devices_ids):
@@ -117,7 +117,7 @@ class _Planner:
         return planner
 
     def _error(self, problem: object, *keys: str) -> InputError:
-        """At the benchmark's own line for `keys` if it has one, and otherwise at its template's."""
+        """Makes an error that points at the benchmark's own line for `keys`, or else at its template's."""
         own: Any = self.document.content["benchmarks"][self.name]
         for key in keys:
             own = own.get(key) if isinstance(own, dict) else None
@@ -126,7 +126,7 @@ class _Planner:
         return self.document.error((*top, *keys), problem)
 
     def _commands(self) -> dict[str, tuple[str, tuple[str, ...]]]:
-        """By capability, with the keys under which each stands."""
+        """Gives the commands by capability, each with the keys under which it stands."""
         benchmark = self.benchmark
         if benchmark.command:
             return dict.fromkeys(_PRECISIONS, (benchmark.command, ("command",)))
@@ -200,9 +200,8 @@ class _Planner:
         """A workload's options are known only once it is loaded, but a built-in one's never look like a recipe key."""
         file, recipe, registered = split_reference(workload)[0], self.benchmark.recipe, _registered()
         if not (Path(self._beside(str(file))).is_file() if file else workload in registered):
-            raise self._error(
-                f"{file} does not exist." if file else unknown("workload", workload, registered), "workload"
-            )
+            problem = f"{file} does not exist." if file else unknown("workload", workload, registered)
+            raise self._error(problem, "workload")
         if recipe not in ("prototype", "fast") and not Path(self._beside(recipe)).is_file():
             raise self._error(f"{unknown('recipe', recipe, ('prototype', 'fast'))} Or give a file.", "recipe")
         if file:
@@ -220,12 +219,10 @@ class _Planner:
         for name, values in self.benchmark.params.items():
             for top, spelling in itertools.product(tops, (name.replace("_", "-"), name.replace("-", "_"))):
                 place, written = (*top, "params", spelling), cast(dict[Any, str], self.document.written)
-                if texts := [
-                    written[each] for each in (place, *((*place, n) for n in range(len(values)))) if each in written
-                ]:
-                    found[name] = {
-                        repr(value): text for value, text in zip(values, texts, strict=False) if type(value) is not int
-                    }
+                places = [place, *((*place, n) for n in range(len(values)))]
+                if texts := [written[each] for each in places if each in written]:
+                    pairs = zip(values, texts, strict=False)
+                    found[name] = {repr(value): text for value, text in pairs if type(value) is not int}
         return found
 
     def _values(self, params: Mapping[str, Any], capability: str, system_name: str, system: System) -> dict[str, str]:
@@ -241,23 +238,26 @@ class _Planner:
     def count(self, system: System) -> int:
         return len(self._capabilities(system)) * math.prod(map(len, self.benchmark.params.values()))
 
-    def runs(self, system_name: str, system: System) -> Iterator[Run]:
-        """A run for more devices than the system has is left out."""
-        benchmark, capabilities = self.benchmark, self._capabilities(system)
+    def _shared(self, system_name: str, system: System) -> dict[str, Any]:
+        """Gives the members that all its runs on a system have in common."""
+        benchmark = self.benchmark
         if system.site and benchmark.docker:
-            raise self._error(
-                f"{system_name} is a Slurm site, which runs no Docker. Name the image in the site.", "docker"
-            )
+            problem = f"{system_name} is a Slurm site, which runs no Docker. Name the image in the site."
+            raise self._error(problem, "docker")
         try:
             timeout = parse_duration(benchmark.timeout, "timeout") if benchmark.timeout else None
         except InputError as error:
             raise self._error(error, "timeout") from None
         varied = [name for name, values in benchmark.params.items() if len(values) > 1]
-        shared: dict[str, Any]
-        shared = {"system": system_name, "benchmark": self.name, "varied": varied, "pool": system.devices_ids}
-        shared |= {"scaling": benchmark.scaling, "timeout_seconds": timeout}
         is_brief = benchmark.workload and _ENDS.isdisjoint(map(param_key, benchmark.params))
-        shared |= {"repeats": benchmark.repeats or (3 if is_brief else 1), "notes": self.notes}
+        repeats = benchmark.repeats or (3 if is_brief else 1)
+        place = {"system": system_name, "benchmark": self.name, "pool": system.devices_ids, "notes": self.notes}
+        return {**place, "varied": varied, "scaling": benchmark.scaling, "timeout_seconds": timeout, "repeats": repeats}
+
+    def runs(self, system_name: str, system: System) -> Iterator[Run]:
+        """Yields its runs on a system, but for those that need more devices than the system has."""
+        benchmark, capabilities = self.benchmark, self._capabilities(system)
+        shared = self._shared(system_name, system)
         if not capabilities:
             return
         for values in itertools.product(*benchmark.params.values()):
@@ -272,15 +272,12 @@ class _Planner:
                 how["preparation"] = filled("\n".join(benchmark.preparation), texts)
                 what = (system_name, system.devices_ids, system.cpu, system.site, self.name, capability, params, how)
                 shown = hidden("params", params)
-                label = "-".join([system_name, self.name, capability, *(f"{name}={shown[name]}" for name in varied)])
+                settings = [f"{name}={shown[name]}" for name in shared["varied"]]
+                label = "-".join([system_name, self.name, capability, *settings])
                 label = re.sub(r"[^A-Za-z0-9=.-]+", "_", label).strip(".-")[:100]
-                names = {
-                    "name": f"{label}-{digest(self._portable(what))}",
-                    "name_in_format_1": f"{label}-{digest(what)}",
-                }
-                yield Run.model_validate(
-                    {**names, "capability": capability, "params": shown, **shared, **counts, **how}
-                )
+                new_name, old_name = f"{label}-{digest(self._portable(what))}", f"{label}-{digest(what)}"
+                own = {"name": new_name, "name_in_format_1": old_name, "capability": capability, "params": shown}
+                yield Run.model_validate({**own, **shared, **counts, **how})
 
     def _portable(self, what: object) -> str:
         """A run's description without secrets, and with its paths as seen from the file's folder."""
@@ -291,17 +288,15 @@ class _Planner:
         benchmark = self.benchmark
         if not benchmark.workload:
             return None
-        changes = (
-            {param_key(name): value for name, value in params.items()} | counts | {"precision": _PRECISIONS[capability]}
-        )
+        changes: dict[str, Any] = {param_key(name): value for name, value in params.items()} | counts
+        changes["precision"] = _PRECISIONS[capability]
         if benchmark.scaling == "weak":
             changes["batch_size"] = int(changes["batch_size"]) * counts["devices"] * counts["nodes"]
         data = benchmark.data and (self.file.data.get(benchmark.data) or benchmark.data)
         is_path = data and (benchmark.data in self.file.data or "/" in data or Path(self._beside(data)).exists())
+        is_file = split_reference(benchmark.workload)[0]
         measuring = {
-            "workload": self._beside(benchmark.workload)
-            if split_reference(benchmark.workload)[0]
-            else benchmark.workload,
+            "workload": self._beside(benchmark.workload) if is_file else benchmark.workload,
             "data": self._beside(data) if data and is_path else data,
             "recipe": benchmark.recipe if benchmark.recipe in ("prototype", "fast") else self._beside(benchmark.recipe),
         }
@@ -321,10 +316,8 @@ class _Planner:
             image = image or f"rampup-bench-{digest((context, dockerfile))}"
             build = [docker.engine, "build", f"--tag={image}", f"--file={dockerfile}", context]
         mounts = {inside: self._beside(self.file.data[alias] or "") for alias, inside in docker.mounts.items()}
-        return how | {
-            "folder": folder,
-            "container": Container(engine=docker.engine, image=image or "", build=build, mounts=mounts),
-        }
+        container = Container(engine=docker.engine, image=image or "", build=build, mounts=mounts)
+        return how | {"folder": folder, "container": container}
 
     def _beside(self, path: str) -> str:
         """Paths count from the file's folder."""
@@ -337,5 +330,5 @@ def _registered() -> set[str]:
 
 
 def digest(what: object) -> str:
-    """Short enough for a name."""
+    """Gives a digest that is short enough for a name."""
     return short_digest(what, 5)

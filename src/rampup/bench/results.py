@@ -13,10 +13,11 @@ from rampup.runs.results import Identified, Machine
 Status = Literal["completed", "failed", "out_of_memory", "timed_out", "unsupported", "pending"]
 
 THROUGHPUT = "samples_per_second"
+_FROM_RUN = ("name", "system", "benchmark", "capability", "params", "varied", "scaling", "notes")
 
 
 class Attempt(Identified):
-    """It exists only once the attempt is over."""
+    """The outcome of one attempt at a run. It is stored only once the attempt is over."""
 
     status: Status
     message: str | None = None
@@ -41,9 +42,8 @@ class Spread(Record):
         count, ordered, outside = len(values), sorted(values), 0
         while sum(math.comb(count, below) for below in range(outside + 2)) <= 0.025 * 2**count:
             outside += 1
-        return cls(
-            median=statistics.median(values), low=ordered[outside], high=ordered[-1 - outside], values=list(values)
-        )
+        low, high = ordered[outside], ordered[-1 - outside]
+        return cls(median=statistics.median(values), low=low, high=high, values=list(values))
 
 
 class Row(Record):
@@ -112,18 +112,16 @@ def attempts_of(out: Path, run: Run) -> dict[int, Attempt]:
 
 
 def row_of(run: Run, command: str, attempts: Sequence[Attempt]) -> Row:
-    """A run is as bad as its worst attempt, and then has no figures."""
+    """Sums up a run's attempts. A run is as bad as its worst attempt, and then has no figures."""
     bad = next((each for each in attempts if each.status != "completed"), None)
     good = [] if bad else attempts
     names = dict.fromkeys(name for each in good for name in each.metrics)
+    unless_bad: Status = "completed" if len(attempts) == run.repeats else "pending"
     return Row(
-        **{
-            name: getattr(run, name)
-            for name in ("name", "system", "benchmark", "capability", "params", "varied", "scaling", "notes")
-        },
+        **{name: getattr(run, name) for name in _FROM_RUN},
         devices=run.devices * run.nodes,
         command=command,
-        status=bad.status if bad else "completed" if len(attempts) == run.repeats else "pending",
+        status=bad.status if bad else unless_bad,
         message=next((each.message for each in ([bad] if bad else attempts) if each.message), None),
         repeats=len(good),
         metrics={name: Spread.of([each.metrics[name] for each in good if name in each.metrics]) for name in names},

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from rampup.bench.results import THROUGHPUT, Curve, Point, Row
 
 _LAYOUT = ("devices", "nodes", "strategy")
-_FURTHER = (2, 4, 8)
+_FURTHER = (2, 4, 8)  # multiples of the most devices measured, for which the speed is projected
 
 
 def scaling_curves(rows: Sequence[Row]) -> list[Curve]:
-    """Systems of the same hardware count as one. Every strategy starts from the same run on one device."""
+    """Makes a curve for each strategy of each study. Systems of the same hardware count as one."""
     studies: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
         if THROUGHPUT in row.metrics:
@@ -18,22 +18,24 @@ def scaling_curves(rows: Sequence[Row]) -> list[Curve]:
             studies.setdefault((row.benchmark, hardware, f"{row.capability} {rest}".strip()), []).append(row)
     curves = []
     for (benchmark, hardware, label), study in studies.items():
-        alone = sorted((row for row in study if row.devices == 1), key=lambda row: _strategy(row) != "ddp")[:1]
         several_kinds = len({key[1] for key in studies if key[0] == benchmark}) > 1
-        for strategy in dict.fromkeys(_strategy(row) for row in study if row.devices > 1):
-            own = {
-                row.devices: row
-                for row in alone + [row for row in study if row.devices > 1 and _strategy(row) == strategy]
-            }
-            if len(own) > 1:
-                named = [hardware, label] if several_kinds else [label]
-                if "strategy" in study[0].params:
-                    named.append(strategy)
-                points = _points([own[count] for count in sorted(own)], projected=strategy == "ddp")
-                curves.append(
-                    Curve(benchmark=benchmark, label=" ".join(named), scaling=study[0].scaling, points=points)
-                )
+        name = f"{hardware} {label}" if several_kinds else label
+        for strategy, own in _by_strategy(study).items():
+            full_name = f"{name} {strategy}" if "strategy" in study[0].params else name
+            points = _points(own, projected=strategy == "ddp")
+            curves.append(Curve(benchmark=benchmark, label=full_name, scaling=study[0].scaling, points=points))
     return curves
+
+
+def _by_strategy(study: list[Row]) -> dict[str, list[Row]]:
+    """Orders each strategy's rows by devices, if it has two or more. All start from the same run on one device."""
+    alone = sorted((row for row in study if row.devices == 1), key=lambda row: _strategy(row) != "ddp")
+    start = {1: alone[0]} if alone else {}
+    found: dict[str, dict[int, Row]] = {}
+    for row in study:
+        if row.devices > 1:
+            found.setdefault(_strategy(row), start.copy())[row.devices] = row
+    return {strategy: [own[count] for count in sorted(own)] for strategy, own in found.items() if len(own) > 1}
 
 
 def _strategy(row: Row) -> str:

@@ -39,7 +39,7 @@ _RECIPE_KEYS = (
 
 
 def as_workload(benchmark: Benchmark, file: SweepFile, beside: Callable[[str], str]) -> tuple[Benchmark, list[str]]:
-    """With a note on each part of it that has no effect."""
+    """Turns a template's benchmark into one of a workload, with a note on each part that has no effect."""
     standard, notes, params = TEMPLATES[benchmark.benchmark_template or ""], [], {}
     for name, values in benchmark.params.items():
         name, values = _in_our_words(standard, name, values)
@@ -50,15 +50,10 @@ def as_workload(benchmark: Benchmark, file: SweepFile, beside: Callable[[str], s
     if benchmark.docker and benchmark.preparation:
         notes.append("Its preparation is for the container, and is not run.")
     data = benchmark.data
-    mounted = [file.data.get(alias) for alias in benchmark.docker.mounts] if benchmark.docker else []
-    if data is None and mounted:
-        present = [beside(path) for path in mounted if path and _holds_something(Path(beside(path)))]
-        if benchmark.params.get("data-backend") == ["synthetic"]:
-            notes.append("The data is synthetic, as its data-backend says.")
-        elif len(present) == 1:
-            notes.append(f"The data is its mount {(data := present[0])}. To choose another, add `data: ALIAS`.")
-        else:
-            notes.append(f"{len(present)} of its mounts hold anything, so the data is synthetic. Add `data: ALIAS`.")
+    if data is None and benchmark.docker and benchmark.docker.mounts:
+        paths = [file.data.get(alias) for alias in benchmark.docker.mounts]
+        data, note = _mounted_data(benchmark, [beside(path) for path in paths if path])
+        notes.append(note)
     changes: dict[str, object] = {"workload": standard.workload, "data": data, "params": params}
     changes |= {"docker": None, "executable": None, "command": None, "metrics": {}}
     changes |= {"preparation": []} if benchmark.docker else {}
@@ -67,8 +62,14 @@ def as_workload(benchmark: Benchmark, file: SweepFile, beside: Callable[[str], s
     return benchmark.model_copy(update=changes), notes
 
 
-def _holds_something(path: Path) -> bool:
-    return path.is_file() or any(path.glob("*"))
+def _mounted_data(benchmark: Benchmark, mounts: list[str]) -> tuple[str | None, str]:
+    """Picks the one mount that holds anything, or None for synthetic data, and says so in a note."""
+    present = [path for path in mounts if Path(path).is_file() or any(Path(path).glob("*"))]
+    if benchmark.params.get("data-backend") == ["synthetic"]:
+        return None, "The data is synthetic, as its data-backend says."
+    if len(present) == 1:
+        return present[0], f"The data is its mount {present[0]}. To choose another, add `data: ALIAS`."
+    return None, f"{len(present)} of its mounts hold anything, so the data is synthetic. Add `data: ALIAS`."
 
 
 def _in_our_words(standard: Standard, name: str, values: list[Value]) -> tuple[str, list[Value]]:

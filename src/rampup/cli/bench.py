@@ -35,9 +35,8 @@ def bench(
 
     if init:
         sweeps.init(file)
-        output.show(
-            {"file": str(file)}, lambda console, _: console.print(f"Wrote {file}. Now: rampup bench {file}"), as_json
-        )
+        message = f"Wrote {file}. Now: rampup bench {file}"
+        output.show({"file": str(file)}, lambda console, _: console.print(message), as_json)
         return
     found = sweeps.bench(file, out, dry_run, retry_failed, track or (), Display(), built_in, same_code)
     output.show(found, sweep_tables.show_plan if dry_run else sweep_tables.show_result, as_json)
@@ -75,9 +74,8 @@ def report(
     worse = [each for changes in comparisons for each in changes if each.is_regression]
     if as_json:
         compared = [[each.model_dump(mode="json") for each in changes] for changes in comparisons]
-        print(
-            json.dumps({"comparisons": compared, "regressions": len(worse)}) if compared else found[0].model_dump_json()
-        )
+        summary = {"comparisons": compared, "regressions": len(worse)}
+        print(json.dumps(summary) if compared else found[0].model_dump_json())
     raise Exit(bool(worse) and fail_on_regression)
 
 

@@ -124,9 +124,8 @@ def _show_inspected(console: Console, found: dict[str, Any]) -> None:
     console.print(f"{found['files']:,} Parquet file(s), {groups}, about {memory(found['decoded_bytes'])} decoded.")
     if found["sorted_by"]:
         console.print(f"Sorted by {', '.join(found['sorted_by'])}.")
-    reading = (
-        f"streams it in {found['lanes']} lane(s)" if found["lanes"] else "holds it in memory and shuffles it fully"
-    )
+    lanes = found["lanes"]
+    reading = f"streams it in {lanes} lane(s)" if lanes else "holds it in memory and shuffles it fully"
     console.print(f"The loader {reading}.")
     for warning in found["warnings"]:
         console.print(f"Warning: {warning}", style="yellow")

@@ -58,9 +58,8 @@ def _show_examination(console: Console, found: dict[str, Any]) -> None:
         console.print(f"  {name}={value}")
     table = output.table("rank", "host", "device", "name", "memory", "cores", justify="left")
     for rank, seen in enumerate(found["ranks"]):
-        table.add_row(
-            str(rank), seen["host"], seen["device"], seen["name"], memory(seen["memory_bytes"]), str(seen["cores"])
-        )
+        place = (str(rank), seen["host"], seen["device"], seen["name"])
+        table.add_row(*place, memory(seen["memory_bytes"]), str(seen["cores"]))
     console.print(table)
     if measured:
         console.print(

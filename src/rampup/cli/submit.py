@@ -106,9 +106,8 @@ def _with_command(asked: "Submission", context: Context) -> "Submission":
 
     verb, *words = asked.words
     if verb not in _VERBS:
-        raise InputError(
-            f"submit takes one of {', '.join(_VERBS)} after --, not {verb!r}. A script goes after `run --`."
-        )
+        verbs = ", ".join(_VERBS)
+        raise InputError(f"submit takes one of {verbs} after --, not {verb!r}. A script goes after `run --`.")
     root: Any = context.find_root()
     flags = root.command.get_command(root, verb).make_context(verb, words, parent=root).params
     if flags.get("dry_run"):
@@ -118,7 +117,8 @@ def _with_command(asked: "Submission", context: Context) -> "Submission":
         inner, outer = flags.get(name), getattr(asked, name)
         if None not in (inner, outer) and str(inner) != str(outer):
             raise InputError(f"submit has --{name} {outer} and its command --{name} {inner}. Keep one.")
-        found[name] = outer or (inner and (Path(inner) if name == "out" else inner))
+        found[name] = outer or inner
+    found["out"] = found["out"] and Path(found["out"])
     if verb == "run":
         first, second = (*flags["command"], "")[:2]
         found["script"] = second if Path(first).name.startswith("python") and second.endswith(".py") else first

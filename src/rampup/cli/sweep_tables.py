@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Console
 
 from rampup.bench.comparing import Change
-from rampup.bench.results import THROUGHPUT, Sweep, notes_of
+from rampup.bench.results import THROUGHPUT, Row, Sweep, notes_of
 from rampup.cli import output
 from rampup.wording import amount, duration, memory
 
@@ -26,15 +26,7 @@ def show_result(console: Console, found: dict[str, Any]) -> None:
 def show_sweep(console: Console, sweep: Sweep) -> None:
     table = output.table("run", "samples/s", "interval", "time", "memory")
     for row in sweep.runs:
-        speed, step, peak = row.metrics.get(THROUGHPUT), row.median("step_seconds_p50"), row.median("peak_memory_bytes")
-        whole = row.median("seconds_to_target") or row.median("wall_seconds")
-        table.add_row(
-            f"{row.benchmark} {row.system} {row.capability} {row.setting}",
-            amount(speed.median) if speed else row.status.replace("_", " "),
-            f"{amount(speed.low)} to {amount(speed.high)}" if speed and row.repeats > 1 else "",
-            f"{1000 * step:,.2f} ms/step" if step else duration(whole) if whole else "",
-            memory(peak) if peak else "",
-        )
+        table.add_row(_name(row), *_figures(row))
     console.print(table, soft_wrap=False)
     if synthetic := dict.fromkeys(row.benchmark for row in sweep.runs if "synthetic" in (row.data_label or "")):
         console.print(f"On synthetic data: {', '.join(synthetic)}.")
@@ -49,12 +41,22 @@ def show_changes(console: Console, first: str, second: str, changes: list[Change
     table = output.table("run", first, second, "ratio", "")
     for change in changes:
         sides = [row and row.median(THROUGHPUT) for row in (change.before, change.after)]
-        row = change.before
         speeds = [amount(each) if isinstance(each, float) else "" for each in sides]
-        table.add_row(
-            f"{row.benchmark} {row.system} {row.capability} {row.setting}",
-            *speeds,
-            f"{change.ratio:.2f}" if change.ratio else "",
-            change.verdict,
-        )
+        table.add_row(_name(change.before), *speeds, f"{change.ratio:.2f}" if change.ratio else "", change.verdict)
     console.print(table, soft_wrap=False)
+
+
+def _name(row: Row) -> str:
+    return f"{row.benchmark} {row.system} {row.capability} {row.setting}"
+
+
+def _figures(row: Row) -> list[str]:
+    speed, step, peak = row.metrics.get(THROUGHPUT), row.median("step_seconds_p50"), row.median("peak_memory_bytes")
+    whole = row.median("seconds_to_target") or row.median("wall_seconds")
+    whole_text = duration(whole) if whole else ""
+    return [
+        amount(speed.median) if speed else row.status.replace("_", " "),
+        f"{amount(speed.low)} to {amount(speed.high)}" if speed and row.repeats > 1 else "",
+        f"{1000 * step:,.2f} ms/step" if step else whole_text,
+        memory(peak) if peak else "",
+    ]

@@ -56,9 +56,11 @@ def arrow_column(name: str, column: pa.Array | pa.ChunkedArray, filler: Any = No
 
 def _dense(array: pa.Array, filler: Any) -> Any:
     kind = array.type
-    if isinstance(kind, pa.FixedShapeTensorType) and (order := list(kind.permutation or ())) == sorted(order):
+    if isinstance(kind, pa.FixedShapeTensorType):
+        if (order := list(kind.permutation or ())) != sorted(order):
+            raise NotImplementedError
         return _dense(array.storage, filler).reshape(len(array), *kind.shape)
-    if isinstance(kind, pa.BaseExtensionType) and not isinstance(kind, pa.FixedShapeTensorType):
+    if isinstance(kind, pa.BaseExtensionType):
         return _dense(array.storage, filler)
     if types.is_fixed_size_list(kind):
         size = kind.list_size
@@ -67,7 +69,7 @@ def _dense(array: pa.Array, filler: Any) -> Any:
         values = _dense(array.flatten(), filler)
         values = values.to_numpy(zero_copy_only=False) if isinstance(values, pa.Array) else values
         return values.reshape(len(array), size, *values.shape[1:])
-    if types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or types.is_interval(kind):
+    if types.is_nested(kind) or types.is_interval(kind):
         raise NotImplementedError
     if types.is_null(kind) and isinstance(filler, str | bytes):
         array = array.cast(plain_type(pa.scalar(filler).type))
@@ -76,11 +78,9 @@ def _dense(array: pa.Array, filler: Any) -> Any:
     is_whole = types.is_integer(kind) or types.is_boolean(kind)
     if is_whole and array.null_count:
         return np.ma.MaskedArray(_dense(array, 0), array.is_null().to_numpy(zero_copy_only=False))
-    return (
-        array.to_numpy(zero_copy_only=False)
-        if is_whole or types.is_floating(kind) or types.is_temporal(kind)
-        else array
-    )
+    if is_whole or types.is_floating(kind) or types.is_temporal(kind):
+        return array.to_numpy(zero_copy_only=False)
+    return array
 
 
 def _numeric(array: pa.Array) -> pa.Array:
@@ -92,9 +92,8 @@ def _numeric(array: pa.Array) -> pa.Array:
         # By way of text, which gives the nearest float. Arrow's own cast can be a bit off.
         return array.cast(pa.int64()) if kind.scale <= 0 else array.cast(pa.string()).cast(pa.float64())
     if types.is_time(kind):
-        return (
-            array.view(pa.int32() if kind.bit_width == 32 else pa.int64()).cast(pa.int64()).cast(pa.duration(kind.unit))
-        )
+        ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+        return ticks.cast(pa.int64()).cast(pa.duration(kind.unit))
     return array
 
 

@@ -57,19 +57,18 @@ def _expand(
 ) -> set[Found]:
     if path.is_file():
         return {Found(path.absolute(), path.absolute().parent)}
-    root = path if path.is_dir() else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-    matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    if path.is_dir():
+        root, matches, ending = path, [path], None
+    else:
+        root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        # A pattern that spells out an ending has said what it wants.
+        ending = path.suffix if path.suffix and not glob.has_magic(path.suffix) else None
     visible = [match for match in matches if not any(map(hidden, match.relative_to(root).parts))]
     files = (file for match in visible for file in walk(match, hidden))
     while among_others and "=" in root.name:  # Of several partitions, each is named by its own folder.
         root = root.parent
-    # A pattern that spells out an ending has said what it wants.
-    named = not path.is_dir() and path.suffix and not glob.has_magic(path.suffix)
-    return {
-        Found(file.absolute(), root.absolute())
-        for file in files
-        if (named and file.suffix == path.suffix) or wanted(file)
-    }
+    return {Found(file.absolute(), root.absolute()) for file in files if file.suffix == ending or wanted(file)}
 
 
 def walk(path: Path, hidden: Callable[[str], bool]) -> Iterator[Path]:

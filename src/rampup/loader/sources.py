@@ -70,7 +70,7 @@ def _open(source: Any, columns: list[str] | None, fill_nulls: Mapping[str, Any],
     is_frame = any(kind.__name__ == "DataFrame" for kind in type(source).__mro__)
     if is_frame or isinstance(source, Mapping):
         names = _chosen(list(source.columns if is_frame else source), columns)
-        _chosen(names, list(fill_nulls))
+        _chosen(names, list(fill_nulls))  # Only to refuse an unknown name.
         return Arrays({name: _column(name, source[name], fill_nulls.get(name)) for name in names})
     if columns is not None or fill_nulls:
         raise InputError(f"columns= and fill_nulls= need a source with columns, not a {type(source).__name__}.")
@@ -96,30 +96,35 @@ def _chosen(names: list[str], columns: list[str] | None) -> list[str]:
 def _column(name: str, values: Any, filler: Any) -> Any:
     """Tensors stay tensors, rows of one shape are stacked, and rows of different lengths become a `Ragged`."""
     torch = sys.modules.get("torch")
-    if isinstance(values, Ragged) or (torch and isinstance(values, torch.Tensor) and values.ndim):
-        return values if isinstance(values, Ragged) else values.detach()
+    if isinstance(values, Ragged):
+        return values
+    if torch and isinstance(values, torch.Tensor) and values.ndim:
+        return values.detach()
     if isinstance(values, np.ma.MaskedArray) and values.ndim:
         return values if filler is None else values.filled(filler)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return arrow_column(name, values, filler)
     nullable = hasattr(getattr(values, "dtype", None), "na_value")  # pandas's own types
-    if not nullable and filler is None:
-        try:
-            array = np.asarray(values)
-            if array.ndim == 0:
-                raise InputError(f"Column {name!r} is a single {type(values).__name__}. It needs one entry per row.")
-            first = next((each for each in array.flat if each is not None), None) if array.dtype == object else None
-            array = np.stack(list(array)) if isinstance(first, np.ndarray | list) else array
-            if array.dtype != object or not isinstance(first, Number | np.bool_ | np.ndarray | list):
-                return array
-        except InputError:
-            raise
-        except ValueError:
-            pass
+    if not nullable and filler is None and (array := _numpy_column(name, values)) is not None:
+        return array
     try:
         return arrow_column(name, pa.array(values, from_pandas=True), filler)
     except (pa.ArrowException, TypeError, OverflowError):
         raise InputError(f"The rows of column {name!r} differ in shape or type. Pad them, or use a Dataset.") from None
+
+
+def _numpy_column(name: str, values: Any) -> NDArray[Any] | None:
+    """Converts a column with NumPy alone. None means that it needs Arrow, for nulls or rows of different lengths."""
+    try:
+        array: NDArray[Any] = np.asarray(values)
+        holds_objects = array.ndim and array.dtype == object
+        first = next((each for each in array.flat if each is not None), None) if holds_objects else None
+        array = np.stack(list(array)) if isinstance(first, np.ndarray | list) else array
+    except ValueError:
+        return None
+    if array.ndim == 0:
+        raise InputError(f"Column {name!r} is a single {type(values).__name__}. It needs one entry per row.")
+    return None if array.dtype == object and isinstance(first, Number | np.bool_ | np.ndarray | list) else array
 
 
 class Arrays:

@@ -23,17 +23,15 @@ def tensorflow_batch(share: Share) -> Any:
 
 def _tensor(name: str, leaf: Any) -> Any:
     if isinstance(leaf, Ragged):
-        return tf.RaggedTensor.from_row_splits(
-            _tensor(name, leaf.values), leaf.offsets.astype(np.int64), validate=False
-        )
+        values, offsets = _tensor(name, leaf.values), leaf.offsets.astype(np.int64)
+        return tf.RaggedTensor.from_row_splits(values, offsets, validate=False)
     array = np.asanyarray(as_numpy(leaf))
     kind = array.dtype.kind
     if np.ma.is_masked(array) or (kind in "Mm" and np.isnat(array).any()) or (kind == "O" and None in array):
         raise nulls_error(name)
     try:
-        return tf.constant(
-            np.asarray(array.view(np.int64) if kind in "Mm" else array), tf.string if kind == "O" else None
-        )
+        plain = np.asarray(array.view(np.int64) if kind in "Mm" else array)  # Times become whole numbers.
+        return tf.constant(plain, tf.string if kind == "O" else None)
     except (TypeError, ValueError):
         raise InputError(
             f"{name} cannot be a tensor. Convert it in a transform, or leave it out with columns=."

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from rampup.loader.paths import find_files
 from rampup.readers.logs.entries import Entry
 from rampup.readers.splits import by_split
 
-MAX_CHARACTERS = 2**30  # of a file
+MAX_CHARACTERS = 2**30  # of a file. A guess at what fits in memory.
 
 _PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
 _JSON = ("jsonl", "ndjson", "json")
@@ -40,46 +41,40 @@ def read_texts(path: Path, field: str) -> dict[str, list[str]]:
 
 
 def read_rows(file: Path, field: str) -> list[str]:
-    """One for each line, blank or not."""
+    """Reads one text for each line, blank or not."""
     if not file.is_file():
         raise InputError(f"{file} is not a file. Give one of text or JSON Lines.")
     return [_field(*record, field) for record in _records(file)] if _ending(file) in _JSON else _lines(file)
 
 
 def read_pairs(path: Path, source: str | None, target: str | None) -> TextPairs:
+    """Reads two fields of JSON Lines if there are any such files, and otherwise parallel files."""
     files = _files(path, None)
-    if records := [file for file in files if _ending(file) in _JSON]:
-        first = next(_records(records[0]), None)
-        names = _sides(list(first[1]) if first else [], source, target, f"The fields of {records[0]}")
-        found = {
-            split: [
-                (_field(*record, names[0]), _field(*record, names[1])) for file in each for record in _records(file)
-            ]
-            for split, each in _by_split(path, records).items()
-        }
+    if parts := [file for file in files if _ending(file) in _JSON]:
+        first = next(_records(parts[0]), None)
+        names = _sides(list(first[1]) if first else [], source, target, f"The fields of {parts[0]}")
+        read = partial(_json_pairs, names=names)
     else:
         if path.is_file():  # One of the two stands for both.
             files = [file for file in _files(path.parent, None) if _stem(file) == _stem(path.absolute())]
         names = _sides(sorted(set(map(_ending, files))), source, target, f"The endings of the files in {path}")
-        stems = sorted({_stem(file) for file in files if _ending(file) in names})
-        found = {
-            split: [pair for stem in each for pair in _parallel(stem, files, names)]
-            for split, each in _by_split(path, stems).items()
-        }
-    kept = {split: [pair for pair in pairs if all(map(str.strip, pair))] for split, pairs in found.items()}
-    sources, targets = ({split: [pair[n].strip() for pair in pairs] for split, pairs in kept.items()} for n in (0, 1))
-    return TextPairs(sources, targets, names, sum(len(found[split]) - len(kept[split]) for split in found))
+        parts = sorted({_stem(file) for file in files if _ending(file) in names})
+        read = partial(_parallel, files=files, names=names)
+    sources, targets, dropped = {}, {}, 0
+    for split, each in _by_split(path, parts).items():
+        pairs = [(left.strip(), right.strip()) for part in each for left, right in read(part)]
+        kept = list(filter(all, pairs))
+        sources[split], targets[split] = [left for left, _ in kept], [right for _, right in kept]
+        dropped += len(pairs) - len(kept)
+    return TextPairs(sources, targets, names, dropped)
 
 
 def _files(path: Path, endings: Sequence[str] | None) -> list[Path]:
     def wanted(file: Path) -> bool:
-        return not _NOTES.fullmatch(file.name) and (_is_among(file, endings) if endings else bool(_ending(file)))
+        last_ending = Path(_PACKED.sub("", file.name)).suffix[1:].lower()
+        return not _NOTES.fullmatch(file.name) and (last_ending in endings if endings else bool(_ending(file)))
 
     return [each.path for each in find_files([path], wanted, "text files")]
-
-
-def _is_among(file: Path, endings: Sequence[str]) -> bool:
-    return Path(_PACKED.sub("", file.name)).suffix[1:].lower() in endings
 
 
 def _by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
@@ -102,9 +97,11 @@ def _stem(file: Path) -> Path:
 
 
 def _sides(names: list[str], source: str | None, target: str | None, what: str) -> tuple[str, str]:
-    source = source or next((name for usual in _SOURCES for name in names if name.lower() == usual != target), None)
-    target = target or next((name for usual in _TARGETS for name in names if name.lower() == usual != source), None)
-    if len(others := [name for name in names if name not in (source, target)]) == 1 and len(names) == 2:
+    """Picks the source and the target: as given, else by their usual names, else as the other one of two."""
+    source = source or _usual(names, _SOURCES, taken=target)
+    target = target or _usual(names, _TARGETS, taken=source)
+    others = [name for name in names if name not in (source, target)]
+    if len(names) == 2 and len(others) == 1:
         source, target = source or others[0], target or others[0]
     if source is None or target is None or source == target or not {source, target} <= set(names):
         raise InputError(
@@ -112,6 +109,14 @@ def _sides(names: list[str], source: str | None, target: str | None, what: str) 
             "--set target_field=NAME."
         )
     return source, target
+
+
+def _usual(names: list[str], usual: Sequence[str], taken: str | None) -> str | None:
+    return next((name for each in usual if each != taken for name in names if name.lower() == each), None)
+
+
+def _json_pairs(file: Path, names: tuple[str, str]) -> Iterator[tuple[str, str]]:
+    return ((_field(*record, names[0]), _field(*record, names[1])) for record in _records(file))
 
 
 def _parallel(stem: Path, files: list[Path], names: tuple[str, str]) -> Iterator[tuple[str, str]]:
@@ -133,7 +138,7 @@ def _parallel(stem: Path, files: list[Path], names: tuple[str, str]) -> Iterator
 
 
 def _lines(file: Path) -> list[str]:
-    """Only a newline ends one, and not a stray carriage return or the other separators that Unicode has."""
+    """Reads the lines. Only a newline ends one: no stray carriage return, nor Unicode's other separators."""
     with Entry.of(file).text(newline="") as text:
         content = text.read(MAX_CHARACTERS + 1)
     if len(content) > MAX_CHARACTERS:
@@ -145,7 +150,7 @@ def _lines(file: Path) -> list[str]:
 
 
 def _records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with where it is. Hugging Face's `translation` is opened up."""
+    """Yields each JSON object with its file and line. Hugging Face's `translation` is opened up."""
     for number, line in enumerate(_lines(file), 1):
         if not line.strip():
             continue

@@ -8,17 +8,17 @@ from rampup.digests import digest
 from rampup.errors import InputError
 from rampup.recipe import Recipe
 
+Batch = dict[str, Any]
 Size = Literal["published", "tiny"]
 
-_SYNTHETIC_ROWS, _TINY_BATCHES = 16_384, 4
+_SYNTHETIC_ROWS, _TINY_BATCHES = 16_384, 4  # Guesses: enough to time a model, and to try one.
 
 
 def synthetic_rows(data: object, rows: int | None, size: str, recipe: Recipe) -> int:
     if data is not None and rows:
         raise InputError("rows is the size of the synthetic data. Leave it out with --data.")
-    return rows or (
-        _TINY_BATCHES * recipe.batch_size if size == "tiny" else max(_SYNTHETIC_ROWS, 256 * recipe.batch_size)
-    )
+    usual = _TINY_BATCHES * recipe.batch_size if size == "tiny" else max(_SYNTHETIC_ROWS, 256 * recipe.batch_size)
+    return rows or usual
 
 
 def on_synthetic(what: str, train: Any, recipe: Recipe) -> dict[str, Any]:

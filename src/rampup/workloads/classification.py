@@ -21,12 +21,10 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload
 from rampup.workloads import pictures
-from rampup.workloads.catalogue import Decoded, Size, on_synthetic, recipes, synthetic_rows
-
-Batch = dict[str, Any]
+from rampup.workloads.catalogue import Batch, Decoded, Size, on_synthetic, recipes, synthetic_rows
 
 _IMAGENET_CLASSES = 1000
-_CROP_SHARE = 0.875
+_CROP_SHARE = 0.875  # ImageNet's usual 224 of 256
 _TINY_SIDE = 32
 _SGD = Recipe(optimizer="sgd", lr=0.032, momentum=0.875, weight_decay=3e-5, batch_size=32, epochs=90)
 _ADAMW = Recipe(optimizer="adamw", lr=0.001, weight_decay=0.05, batch_size=32, epochs=90)
@@ -39,6 +37,11 @@ class Network:
     side: int | None  # None for what timm says
     recipe: Recipe
     tiny: dict[str, Any] = field(default_factory=dict)  # changes to the arguments of `create_model`
+
+    def recipe_for(self, size: Size, pretrained: bool) -> Recipe:
+        if pretrained:
+            return _ADAMW.replace(lr=0.0003, epochs=10)
+        return _ADAMW.replace(lr=0.003, epochs=10) if size == "tiny" else self.recipe
 
 
 def _classifier(network: Network, about: str) -> Callable[..., Workload]:
@@ -60,14 +63,14 @@ def _classifier(network: Network, about: str) -> Callable[..., Workload]:
         if pretrained and size == "tiny":
             raise InputError("There are no pretrained weights for size=tiny. Leave one of the two out.")
         usual = timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
-        side = image_size or (_TINY_SIDE if size == "tiny" else (own and network.side) or usual.input_size[-1])
-        arguments = {"model_name": model, "pretrained": pretrained} | (
-            {"img_size": side} if usual.fixed_input_size else {}
-        )
-        arguments |= network.tiny if size == "tiny" and own else {}
-        recipe = _ADAMW.replace(lr=0.003, epochs=10) if size == "tiny" else network.recipe
-        recipe = _ADAMW.replace(lr=0.0003, epochs=10) if pretrained else recipe
-        recipe = recipe.replace(warmup=0.05, decay="cosine", workers=pictures.WORKERS)
+        full_side = network.side if own and network.side else usual.input_size[-1]
+        side = image_size or (_TINY_SIDE if size == "tiny" else full_side)
+        arguments: dict[str, Any] = {"model_name": model, "pretrained": pretrained}
+        if usual.fixed_input_size:
+            arguments["img_size"] = side
+        if size == "tiny" and own:
+            arguments |= network.tiny
+        recipe = network.recipe_for(size, pretrained).replace(warmup=0.05, decay="cosine", workers=pictures.WORKERS)
         count, view = synthetic_rows(data, rows, size, recipe), _Views(side, augment)
         classes, members = _real(data, view, recipe) if data else _synthetic(side, count, recipe)
 
@@ -117,14 +120,14 @@ any_timm = _classifier(Network("resnet18", None, _ADAMW, _NARROW), "Any classifi
 
 
 def accuracies(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """A tie or a NaN counts against the right class."""
+    """Gives top-1 and top-5 for each row. A tie or a NaN counts against the right class."""
     own = logits.gather(1, labels[:, None])
     rank = (~(logits < own)).sum(1)
     return {f"top{k}": (rank <= k) & ~own[:, 0].isnan() for k in (1, 5)}
 
 
 class _Views:
-    """ImageNet's usual ones: a random crop and flip to train on, and the centre to score."""
+    """ImageNet's usual views: a random crop and flip to train on, and the centre to score."""
 
     def __init__(self, side: int, augment: bool) -> None:
         v2 = require("torchvision.transforms.v2")
@@ -147,12 +150,10 @@ def _real(data: Path, view: _Views, recipe: Recipe) -> tuple[list[str], dict[str
     def read(some: Images, training: bool, row: int) -> dict[str, Any]:
         return {"image": view(some.pixels(row), training), "label": some.labels[row], "file": some.where(row)}
 
-    sources = {
-        split: Decoded(
-            partial(read, images[origin], split == "train"), rows, (classes, images[origin].labels.tobytes())
-        )
-        for split, (origin, rows) in parts.items()
-    }
+    sources = {}
+    for split, (origin, rows) in parts.items():
+        identity = (classes, images[origin].labels.tobytes())
+        sources[split] = Decoded(partial(read, images[origin], split == "train"), rows, identity)
     label = f"{data.name}, {len(classes):,} classes: {sizes_text(parts)}"
     if strays := [path for each in images.values() for path in each.strays]:
         label += f"; {len(strays):,} other file(s) passed over, such as {strays[0].parent.name}/{strays[0].name}"

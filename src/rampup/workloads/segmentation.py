@@ -22,15 +22,13 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.wording import first_few
 from rampup.workload import Workload
-from rampup.workloads.catalogue import Decoded, Size, on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, Decoded, Size, on_synthetic, recipes, synthetic_rows
 from rampup.workloads.pictures import WORKERS
-
-Batch = dict[str, Any]
 
 # By dimensions, the widths of the levels and the side of a patch: Ronneberger et al. 2015, and MLPerf's nnU-Net.
 _PUBLISHED = {2: ((64, 128, 256, 512, 1024), 512), 3: ((32, 64, 128, 256, 320, 320), 128)}
 _TINY = {2: ((8, 16, 32), 64), 3: ((8, 16, 32), 16)}
-_PATCHES_PER_EPOCH = 256  # at least
+_PATCHES_PER_EPOCH = 256  # at least. A guess.
 _ON_FOREGROUND = 1 / 3  # of the patches
 
 
@@ -46,25 +44,19 @@ def unet(
     if found and dims not in (None, found.dims):
         raise InputError(f"dims={dims}, but the masks in {data} have {found.dims} axes. Leave dims out.")
     axes = found.dims if found else dims or 2
-    widths, side = (_TINY if size == "tiny" else _PUBLISHED)[axes]
-    if (side := patch_size or side) % (step := 2 ** (len(widths) - 1)) or side == step:
-        raise InputError(
-            f"patch_size={side} cannot be halved at every level. Use a multiple of {step} from {2 * step}."
-        )
+    widths, patch = _levels_and_patch(size, axes, patch_size)
     recipe = Recipe(lr=0.0008, batch_size=2, epochs=100, warmup=0.05, decay="cosine", workers=WORKERS)
     recipe = recipe.replace(lr=0.005, batch_size=8, epochs=10) if size == "tiny" else recipe
-    count, patch = synthetic_rows(data, rows, size, recipe), (side,) * axes
+    count = synthetic_rows(data, rows, size, recipe)
     channels, values = (found.channels, found.values.tolist()) if found else (1, list(range(axes)))
     members = _real(data, found, patch, recipe) if data and found else _synthetic(patch, len(values), count, recipe)
     overlap = monai.losses.DiceLoss(include_background=False, to_onehot_y=True, softmax=True, reduction="none")
-
     preprocessing = {"axes": "channels first", "scale": "each image's channels to mean 0 and std 1", "patch": patch}
 
     def build() -> Any:
-        levels = {"kernel_size": [3] * len(widths), "strides": [1] + [2] * (len(widths) - 1), "filters": widths}
-        model = monai.networks.nets.DynUNet(
-            axes, channels, len(values), **levels, upsample_kernel_size=levels["strides"][1:]
-        )
+        strides = [1] + [2] * (len(widths) - 1)
+        levels = {"kernel_size": [3] * len(widths), "strides": strides, "upsample_kernel_size": strides[1:]}
+        model = monai.networks.nets.DynUNet(axes, channels, len(values), filters=widths, **levels)
         return model.to(memory_format=torch.channels_last if axes == 2 else torch.channels_last_3d)
 
     def loss(model: nn.Module, batch: Batch) -> Any:
@@ -96,8 +88,18 @@ def unet(
     )
 
 
+def _levels_and_patch(size: Size, axes: int, patch_size: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    widths, usual_side = (_TINY if size == "tiny" else _PUBLISHED)[axes]
+    side, step = patch_size or usual_side, 2 ** (len(widths) - 1)
+    if side % step or side == step:
+        raise InputError(
+            f"patch_size={side} cannot be halved at every level. Use a multiple of {step} from {2 * step}."
+        )
+    return widths, (side,) * axes
+
+
 def _monai() -> Any:
-    """MONAI imports TensorBoard, which would load all of TensorFlow if this module did not tell it not to."""
+    """Imports MONAI, and keeps the TensorBoard that it imports from loading all of TensorFlow."""
     sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
     return require("monai")
 
@@ -128,17 +130,15 @@ def _real(data: Path, found: Masked, patch: tuple[int, ...], recipe: Recipe) -> 
         for split, (origin, rows) in parts.items()
     }
     values = first_few(found.values.tolist())
-    label = (
-        f"{data.name}, {found.dims}-D, mask values {values}: {sizes_text(parts)}; {repeats} patch(es) of each an epoch"
-    )
+    about = f"{data.name}, {found.dims}-D, mask values {values}"
+    label = f"{about}: {sizes_text(parts)}; {repeats} patch(es) of each an epoch"
     return {**sources, "data_label": label, **recipes(recipe)}
 
 
 def _random_patch(image: Tensor, mask: Tensor, patch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Flipped at random. Some are sure to hold foreground, which may be a small part of a volume."""
-    padding = [
-        amount for have, want in zip(mask.shape[::-1], patch, strict=True) for amount in (0, max(0, want - have))
-    ]
+    """Cuts a patch and flips it at random. Some are sure to hold foreground, which may be a small part of a volume."""
+    missing = [max(0, want - have) for have, want in zip(mask.shape[::-1], patch, strict=True)]
+    padding = [amount for after in missing for amount in (0, after)]
     image, mask = F.pad(image, padding), F.pad(mask, padding)
     room = np.subtract(mask.shape, patch)
     corner = np.random.randint(room + 1)
@@ -156,9 +156,8 @@ def _synthetic(patch: tuple[int, ...], classes: int, count: int, recipe: Recipe)
 
 def _unlabelled(path: Path, like: Masked) -> Decoded:
     files = find_images(path)
-    return Decoded(
-        lambda n: {"image": torch.from_numpy(like.image(files[n])), "file": str(files[n])}, range(len(files))
-    )
+    rows = range(len(files))
+    return Decoded(lambda n: {"image": torch.from_numpy(like.image(files[n])), "file": str(files[n])}, rows)
 
 
 def _encoded(mask: Any) -> bytes:

@@ -22,8 +22,8 @@ from rampup.loader.paths import PathLike, find_files
 _MAGIC = b"PAR1"
 _ENDINGS = (".parquet", ".parq", ".pq", ".pqt")
 _VAGUE_ENDING = re.compile(r"|\.(snappy|gzip|gz|zstd|zst|brotli|lz4|\d+)")
-_MEASURED_FILES, _MEASURED_ROWS = 32, 256
-_SAMPLED_BYTES = 2**16
+_MEASURED_FILES, _MEASURED_ROWS = 32, 256  # at most, for the size of text. Guesses, as are the next two.
+_SAMPLED_BYTES = 2**16  # at each end of a file, for the fingerprint
 _BUFFER_BYTES = 2**20
 
 
@@ -43,7 +43,7 @@ class Group(NamedTuple):
 
 
 class ParquetFiles:
-    """Opening reads every footer, so a file that was cut short or does not fit the others shows at once."""
+    """Lists the files' row groups. It reads every footer, so a file that is cut short or does not fit shows at once."""
 
     def __init__(
         self,
@@ -71,18 +71,24 @@ class ParquetFiles:
                     text_bytes, measured_at = _text_bytes_per_row(file, leaves), len(self.files)
             added = [(name, value.type) for name, value in partition.items() if name not in stored.names]
             schemas[path] = pa.schema([*stored, *added])
-            for number in range(footer.num_row_groups):
-                if rows := (group := footer.row_group(number)).num_rows:
-                    size = max(sum(leaf.decoded_bytes(group) for leaf in leaves if leaf.is_text), rows * text_bytes)
-                    size += sum(leaf.decoded_bytes(group) for leaf in leaves if not leaf.is_text)
-                    self.groups.append(Group(file, number, self.rows, rows, int(size) + 8 * rows * (1 + len(added))))
-                    self.rows += rows
+            self._add_groups(file, leaves, text_bytes, len(added))
         if not schemas and not allow_empty:
-            which = found[0].path if len(found) == 1 else f"All {len(found):,} files, from {found[0].path} on,"
-            raise InputError(f"{which} {'has' if len(found) == 1 else 'have'} no rows. Check what wrote the data.")
+            first = found[0].path
+            which = f"{first} has" if len(found) == 1 else f"All {len(found):,} files, from {first} on, have"
+            raise InputError(f"{which} no rows. Check what wrote the data.")
         self.schema = common_schema(schemas, columns, optional)
         self.bytes = sum(group.bytes for group in self.groups)
         self.fingerprint = digest.hexdigest()
+
+    def _add_groups(self, file: File, leaves: Sequence["_Leaf"], text_per_row: float, added_columns: int) -> None:
+        footer = _footer(file)
+        for number, group in enumerate(map(footer.row_group, range(footer.num_row_groups))):
+            if rows := group.num_rows:
+                text = max(sum(leaf.decoded_bytes(group) for leaf in leaves if leaf.is_text), rows * text_per_row)
+                rest = sum(leaf.decoded_bytes(group) for leaf in leaves if not leaf.is_text)
+                size = int(text + rest) + 8 * rows * (1 + added_columns)
+                self.groups.append(Group(file, number, self.rows, rows, size))
+                self.rows += rows
 
     def stream(self, group: Group, rows: int) -> Iterator[pa.Table]:
         """A group in parts of `rows` rows, but for the last. It is never held whole."""
@@ -106,9 +112,8 @@ class ParquetFiles:
         """The footer's statistics of those of these columns that are not nested and have any."""
         footer = _footer(group.file)
         chunks = map(footer.row_group(group.number).column, range(footer.num_columns))
-        return {
-            each.path_in_schema: each.statistics for each in chunks if each.path_in_schema in names and each.statistics
-        }
+        chosen = (chunk for chunk in chunks if chunk.path_in_schema in names)
+        return {chunk.path_in_schema: chunk.statistics for chunk in chosen if chunk.statistics}
 
     @contextmanager
     def _opened(self, file: File) -> Iterator[tuple[pq.ParquetFile, list[str]]]:
@@ -140,7 +145,7 @@ class ParquetFiles:
 
 
 def is_parquet(path: Path) -> bool:
-    """By its ending; or by how it starts, since Hive gives its files none and others end with their compression."""
+    """Tells Parquet by its ending, or by its first bytes if it has none, as Hive's files, or a compression's."""
     if not _VAGUE_ENDING.fullmatch(path.suffix.lower()):
         return path.suffix.lower() in _ENDINGS
     with path.open("rb") as file:
@@ -148,7 +153,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def column_names(place: PathLike) -> set[str]:
-    """Of any of the files, whether or not their types agree."""
+    """Lists the columns that any of the files has, whether or not their types agree."""
     found, names = find_files([place], is_parquet, "Parquet files"), set()
     for (path, _), partition in zip(found, partition_values(found), strict=True):
         with _naming(path):
@@ -208,7 +213,7 @@ class _Leaf(NamedTuple):
 
 
 def _text_bytes_per_row(file: File, leaves: Sequence[_Leaf]) -> float:
-    """Measured on the first rows. Repeated text is stored once, so the footer's size can be far too small."""
+    """Measures text on the first rows. Repeated text is stored once, so the footer's size can be far too small."""
     footer = _footer(file)
     first = next(group for group in map(footer.row_group, range(footer.num_row_groups)) if group.num_rows)
     text = [leaf for leaf in leaves if leaf.is_text]

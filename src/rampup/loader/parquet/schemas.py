@@ -14,7 +14,8 @@ from rampup.loader.arrow import plain_type
 from rampup.loader.paths import Found
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"  # Hive's name for null
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")  # Any of 18 digits fits in an int64.
 
 
 def common_schema(
@@ -67,15 +68,18 @@ def _promoted(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return None
 
 
+def _partition_texts(file: Found) -> dict[str, str]:
+    pairs = [folder.split("=", 1) for folder in file.path.relative_to(file.root).parts[:-1] if "=" in folder]
+    return {unquote(name): unquote(text) for name, text in pairs}
+
+
 def partition_values(files: Sequence[Found]) -> list[dict[str, Any]]:
     """For each file, the Arrow scalars that its `name=value` folders stand for. `007` is text and `7` a number."""
-    folders = [each.path.relative_to(each.root).parts[:-1] for each in files]
-    pairs = [[part.split("=", 1) for part in parts if "=" in part] for parts in folders]
-    texts = [{unquote(name): unquote(text) for name, text in each} for each in pairs]
+    texts = [_partition_texts(file) for file in files]
     values: list[dict[str, Any]] = [{} for _ in files]
     for name in dict.fromkeys(name for each in texts for name in each):
         given = [each[name] for each in texts if each.get(name, _NO_PARTITION) != _NO_PARTITION]
-        kind = pa.int64() if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", text) for text in given) else pa.large_string()
+        kind = pa.int64() if all(map(_WHOLE_NUMBER.fullmatch, given)) else pa.large_string()
         for each, scalars in zip(texts, values, strict=True):
             if name in each:
                 scalars[name] = pa.scalar(None if each[name] == _NO_PARTITION else each[name], pa.string()).cast(kind)

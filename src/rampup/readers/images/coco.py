@@ -12,7 +12,7 @@ from rampup.readers.images.decoding import Pixels, decode
 from rampup.readers.logs.entries import Entry
 from rampup.readers.splits import by_split
 
-MAX_BYTES = 2**31
+MAX_BYTES = 2**31  # of a file. A guess at what can be parsed in memory.
 
 _FAULTS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
@@ -33,7 +33,7 @@ class Photo:
     things: list[Thing]
 
     def pixels(self) -> Pixels:
-        """Upright, unless its size shows that it was annotated as it is stored."""
+        """Decodes the image upright, unless its size shows that it was annotated as it is stored."""
         for upright in (True, False):
             if self.size in (None, (pixels := decode(self.path, self.path, upright=upright)).shape[:2]):
                 return pixels
@@ -51,7 +51,7 @@ class Coco:
 
 
 def read_coco(path: Path, outlines: bool) -> Coco:
-    """One JSON file, or a folder with one for each split."""
+    """Reads one JSON file, or a folder with one for each split."""
     contents = {file: _load(file) for file in ([path] if path.is_file() else _candidates(path))}
     contents = {file: each for file, each in contents.items() if _is_coco(each)}
     if not contents:
@@ -62,15 +62,7 @@ def read_coco(path: Path, outlines: bool) -> Coco:
     for split, (file, *others) in files.items():
         if others:
             raise InputError(f"{file} and {others[0]} are both for {split}. Give one file, or move one away.")
-        try:
-            for each in contents[file]["categories"]:
-                if categories.setdefault(int(each["id"]), name := str(each.get("name", each["id"]))) != name:
-                    earlier = categories[int(each["id"])]
-                    raise InputError(
-                        f"{file} calls category {each['id']} {name!r}, after {earlier!r}. Give it one name."
-                    )
-        except _FAULTS as error:
-            raise _malformed(file, error) from None
+        _add_categories(categories, file, contents[file])
     labels = {category: label for label, category in enumerate(sorted(categories))}
     for split, (file,) in files.items():
         try:
@@ -81,17 +73,29 @@ def read_coco(path: Path, outlines: bool) -> Coco:
             first = next(iter(dropped)).name
             remarks.append(f"{dropped.total():,} box(es) of no area left out of {file.name}, the first in {first}")
     if "train" in photos:
-        if not (boxes := [thing.box for photo in photos["train"] for thing in photo.things]):
-            raise InputError(f"{files['train'][0]} has no box to learn from. Check the export.")
-        if max(map(max, boxes)) <= 2:  # With a centre for its corner, a box of fractions reaches past 1.
-            raise InputError(
-                f"The boxes in {files['train'][0]} seem to be fractions of the image. Give them in pixels."
-            )
+        _check_boxes(files["train"][0], photos["train"])
     return Coco(photos, dict(sorted(categories.items())), remarks)
 
 
+def _add_categories(known: dict[int, str], file: Path, content: Any) -> None:
+    try:
+        for each in content["categories"]:
+            number, name = int(each["id"]), str(each.get("name", each["id"]))
+            if (earlier := known.setdefault(number, name)) != name:
+                raise InputError(f"{file} calls category {each['id']} {name!r}, after {earlier!r}. Give it one name.")
+    except _FAULTS as error:
+        raise _malformed(file, error) from None
+
+
+def _check_boxes(file: Path, photos: list[Photo]) -> None:
+    if not (boxes := [thing.box for photo in photos for thing in photo.things]):
+        raise InputError(f"{file} has no box to learn from. Check the export.")
+    if max(map(max, boxes)) <= 2:  # With a centre for its corner, a box of fractions reaches past 1.
+        raise InputError(f"The boxes in {file} seem to be fractions of the image. Give them in pixels.")
+
+
 def _candidates(folder: Path) -> list[Path]:
-    """COCO itself has captions and key points beside its instances."""
+    """Lists the JSON files: only the instances, if captions and key points lie beside them as in COCO itself."""
     files = sorted([*folder.glob("[!.]*.json"), *folder.glob("*/[!.]*.json")])
     files = [file for file in files if file.parent == folder or not is_hidden(file.parent.name)]
     return [file for file in files if file.name.startswith("instances")] or files
@@ -131,10 +135,9 @@ def _photos(file: Path, content: Any, labels: dict[int, int], outlines: bool) ->
     for each in content["annotations"]:
         where = f"{file}: annotation {each.get('id')}"
         try:
-            if (found := photos.get(_id(each["image_id"]))) is None:
-                raise InputError(
-                    f"{where} is of image {each['image_id']}, which is not listed. Add it, or remove this."
-                )
+            image_id = each["image_id"]
+            if (found := photos.get(_id(image_id))) is None:
+                raise InputError(f"{where} is of image {image_id}, which is not listed. Add it, or remove this.")
             if thing := _thing(each, found, labels, outlines, where):
                 found.things.append(thing)
             else:
@@ -145,19 +148,18 @@ def _photos(file: Path, content: Any, labels: dict[int, int], outlines: bool) ->
 
 
 def _id(given: Any) -> str:
-    """A data frame may have turned 1 into 1.0."""
+    """Gives an id as text. A data frame may have turned 1 into 1.0."""
     return str(given).removesuffix(".0") if isinstance(given, float) else str(given)
 
 
 def _thing(entry: Any, photo: Photo, labels: dict[int, int], outlines: bool, where: str) -> Thing | None:
-    """None if its box has no area within the image."""
+    """Reads one annotation. It is None if its box has no area within the image."""
     if (label := labels.get(int(entry["category_id"]))) is None:
         raise InputError(f"{where} has category {entry['category_id']}, which is not listed. Add it.")
-    if len(entry["bbox"] or ()) != 4:
-        raise InputError(
-            f"{where}, of {photo.path.name}, has the bbox {json.dumps(entry['bbox'])}. Give it four numbers."
-        )
-    left, top, width, height = map(float, entry["bbox"])
+    bbox = entry["bbox"]
+    if len(bbox or ()) != 4:
+        raise InputError(f"{where}, of {photo.path.name}, has the bbox {json.dumps(bbox)}. Give it four numbers.")
+    left, top, width, height = map(float, bbox)
     bottom, right = photo.size or (top + height, left + width)
     box = max(left, 0), max(top, 0), min(left + width, right), min(top + height, bottom)
     if not (box[2] > box[0] and box[3] > box[1]):
@@ -169,7 +171,7 @@ def _thing(entry: Any, photo: Photo, labels: dict[int, int], outlines: bool, whe
 
 
 def _outline(given: Any) -> Any:
-    """A polygon needs three corners."""
+    """Drops the polygons of under three corners."""
     return [polygon for polygon in given if len(polygon) >= 6] if isinstance(given, list) else given
 
 

@@ -15,12 +15,12 @@ from rampup.loader.paths import find_files, is_hidden
 from rampup.readers.images.decoding import PICTURES, is_clutter, opened
 from rampup.readers.splits import by_split, split_of
 
-MAX_CLASSES = 200
+MAX_CLASSES = 200  # A guess: more values than this are smoothed edges.
 
 _VOLUMES = (".nii", ".nii.gz", ".npy")
 _FOLDERS = {"image": "(images?|imgs?|volumes?)(tr)?", "mask": "(masks?|labels?|annotations?|gt|segmentations?)(tr)?"}
 _MASK_WORD = re.compile(r"[_.-](mask|label|seg|segmentation|gt)$", re.IGNORECASE)
-_SAMPLE = 10
+_SAMPLE = 10  # images that are opened to count the channels. A guess.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Masked:
     channels: int
 
     def image(self, path: Path) -> NDArray[np.float32]:
-        """Channels first, each with a mean of 0 and a spread of 1."""
+        """Reads an image with its channels first, each with a mean of 0 and a spread of 1."""
         image = _channels_first(_array(path, is_mask=False), self.dims, path).astype(np.float32)
         if len(image) != self.channels:
             if {len(image), self.channels} != {1, 3}:
@@ -40,9 +40,8 @@ class Masked:
         if not np.isfinite(image).all():
             raise InputError(f"{path} holds NaN or infinity. Fill those pixels in.")
         axes = tuple(range(1, image.ndim))
-        scaled: NDArray[np.float32] = (image - image.mean(axes, keepdims=True)) / (
-            image.std(axes, keepdims=True) + 1e-8
-        )
+        mean, spread = image.mean(axes, keepdims=True), image.std(axes, keepdims=True)
+        scaled: NDArray[np.float32] = (image - mean) / (spread + 1e-8)
         return scaled
 
     def pair(self, image_path: Path, mask_path: Path) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
@@ -53,15 +52,24 @@ class Masked:
 
 
 def read_masked(root: Path) -> Masked:
-    """Every mask is read once, for the values that stand for the classes."""
+    """Pairs each image with its mask, split by split, and finds the classes and the channels."""
     named = [folder for folder in _folders(root) if split_of(folder.name)]
     splits = by_split(named, lambda folder: folder.name) if named else {"train": [root]}
     pairs = {split: [pair for folder in folders for pair in _pairs(folder)] for split, folders in splits.items()}
     if not named:  # The splits may be below instead, as in images/train/.
         pairs = by_split(pairs["train"], lambda pair: str(pair[0].parent.relative_to(root.absolute())))
     everything = [pair for each in pairs.values() for pair in each]
-    values, dims = np.zeros(0, np.int64), _array(everything[0][1], is_mask=True).ndim
-    for _, path in everything:
+    masks = [mask for _, mask in everything]
+    dims = _array(masks[0], is_mask=True).ndim
+    values = _class_values(root, masks, dims)
+    sample = [image for image, _ in everything[:: len(everything) // _SAMPLE + 1]]
+    return Masked(pairs, values, dims, max(len(_channels_first(_array(each, False), dims, each)) for each in sample))
+
+
+def _class_values(root: Path, masks: list[Path], dims: int) -> NDArray[np.int64]:
+    """Reads every mask for the values that stand for the classes."""
+    values = np.zeros(0, np.int64)
+    for path in masks:
         if (mask := _array(path, is_mask=True)).ndim != dims or dims not in (2, 3):
             raise InputError(f"{path} has {mask.ndim} axes. The masks must all have 2, or all have 3.")
         if path.suffix.lower() in (".jpg", ".jpeg") and len(own := np.unique(mask)) > 2:
@@ -71,12 +79,11 @@ def read_masked(root: Path) -> Masked:
                 f"With {path}, the masks have over {MAX_CLASSES} values. Each value is a class, so save them without "
                 "smoothing."
             )
-    if values.tolist() == [0, 1, 255] and not any(len(np.unique(_array(path, True))) > 2 for _, path in everything):
+    if values.tolist() == [0, 1, 255] and not any(len(np.unique(_array(path, True))) > 2 for path in masks):
         raise InputError(f"Some masks in {root} mark an object with 1 and others with 255. Save them all one way.")
     if len(values) < 2:
         raise InputError(f"Every mask in {root} is {values[0]} throughout, so there is nothing to learn. Check them.")
-    sample = [path for path, _ in everything[:: len(everything) // _SAMPLE + 1]]
-    return Masked(pairs, values, dims, max(len(_channels_first(_array(each, False), dims, each)) for each in sample))
+    return values
 
 
 def find_images(path: Path) -> list[Path]:

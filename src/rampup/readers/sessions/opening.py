@@ -29,7 +29,7 @@ class Opened:
 
 
 def open_days(path: Path, reading: LogOptions, cutting: SessionOptions, schema: str | None) -> Opened:
-    """Folders of days are read as they are. A log is cut into them first."""
+    """Opens folders of days and counts their sessions. A log is cut into such folders first."""
     if holds_days(path):
         given = reading.model_dump(exclude_defaults=True) | cutting.model_dump(exclude_defaults=True)
         if idle := sorted(given.keys() - _APPLY_TO_DAYS):
@@ -40,18 +40,20 @@ def open_days(path: Path, reading: LogOptions, cutting: SessionOptions, schema: 
         path, reading = prepare_sessions([path], reading, cutting), LogOptions()
     days = find_days(path)
     files = [file for day in days for file in day.files.values()]
-    first = next((each for file in files if (each := ParquetFiles([file], allow_empty=True)).rows), None)
+    opened = (ParquetFiles([file], allow_empty=True) for file in files)
+    first = next((each for each in opened if each.rows), None)
     if first is None:
         raise InputError(f"Every day in {path} is empty. Check what wrote the data.")
-    schema_file = find_schema(path) if schema is None else None if schema == "none" else expanded(schema)
-    features = read_schema(schema_file) if schema_file else []
+    schema_file = find_schema(path) if schema is None else expanded(schema)
+    features = read_schema(schema_file) if schema_file and schema != "none" else []
     columns = choose_columns(first.schema, features, reading, str(first.files[0].path))
-    sessions = {
-        file: sum(int((np.diff(clicks.offsets) > 1).sum()) for clicks in columns.read(file, cutting.max_length))
-        for file in files
-    }
+    sessions = {file: _count_sessions(file, columns, cutting.max_length) for file in files}
     used = with_sessions(days, sessions)
     return Opened(path, used, sessions, columns, "; ".join(_remarks(path, columns, days, used)))
+
+
+def _count_sessions(file: Path, columns: SessionColumns, max_length: int) -> int:
+    return sum(int((np.diff(clicks.offsets) > 1).sum()) for clicks in columns.read(file, max_length))
 
 
 def _remarks(path: Path, columns: SessionColumns, days: list[Day], used: list[Day]) -> list[str]:

@@ -46,10 +46,9 @@ def _build(config: Any, pretrained: bool) -> Any:
 
 def _loss(model: Efficient, batch: Batch) -> tuple[Tensor, Tensor]:
     """A mean over the anchors that match an object, and one more for each image, so that an empty one counts too."""
-    targets = batch["targets"]
-    *wanted, counts = model.labeler.batch_label_anchors(
-        [each["boxes"][:, _YX] for each in targets], [each["labels"] for each in targets]
-    )
+    boxes = [each["boxes"][:, _YX] for each in batch["targets"]]
+    labels = [each["labels"] for each in batch["targets"]]
+    *wanted, counts = model.labeler.batch_label_anchors(boxes, labels)
     mean = model.losses(*model(normalised(batch["image"])), *wanted, counts)[0]
     return (mean * (counts.sum() + 1) / len(counts)).expand(len(counts)), counts + 1
 

@@ -126,9 +126,8 @@ def _read(photos: list[Photo], detector: Detector, training: bool, row: int) -> 
         boxes = torch.stack([width - boxes[:, 2], boxes[:, 1], width - boxes[:, 0], boxes[:, 3]], dim=1)
     boxes *= torch.tensor([scaled[1] / width, scaled[0] / height] * 2)
     boxes[:, 2:] = torch.maximum(boxes[:, 2:], boxes[:, :2] + 0.01)  # Rounding must not close a sliver.
-    layers = {
-        name: nn.functional.pad(each, (0, side - scaled[1], 0, side - scaled[0])) for name, each in layers.items()
-    }
+    padding = (0, side - scaled[1], 0, side - scaled[0])
+    layers = {name: nn.functional.pad(each, padding) for name, each in layers.items()}
     image, labels = layers.pop("image"), torch.tensor([1 + thing.label for thing in things], dtype=torch.int64)
     frame = Frame(photo, size, scaled)
     return {"image": image.permute(1, 2, 0), "target": {"boxes": boxes, "labels": labels, **layers}, "frame": frame}

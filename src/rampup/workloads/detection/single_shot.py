@@ -18,6 +18,7 @@ _SIDE = 300
 _MAP_SIDES = (38, 19, 10, 5, 3, 1)
 _ASPECT_RATIOS = [[2], [2, 3], [2, 3], [2, 3], [2], [2]]
 _BOX_SIDES = (21, 45, 99, 153, 207, 261, 315)
+_NARROW: dict[str, Any] = {"layers": (1, 1, 1, 1), "channels": (16, 32, 48, 48), "stem_width": 16}
 
 
 def detector(backbone: str, tiny: bool, pretrained: bool) -> Detector:
@@ -29,10 +30,8 @@ class Features(nn.Module):
 
     def __init__(self, backbone: str, tiny: bool, pretrained: bool) -> None:
         super().__init__()
-        narrow: dict[str, Any] = (
-            {"layers": (1, 1, 1, 1), "channels": (16, 32, 48, 48), "stem_width": 16} if tiny else {}
-        )
         name = "resnet18" if tiny else backbone
+        narrow = _NARROW if tiny else {}
         self.resnet: Any = timm.create_model(name, pretrained, features_only=True, out_indices=[3], **narrow)
         for layer in self.resnet.layer3[0].modules():
             if isinstance(layer, nn.Conv2d):

@@ -27,11 +27,8 @@ def detector(backbone: str, side: int | None, tiny: bool, pretrained: bool) -> D
 
 def _build(backbone: str, side: int, tiny: bool, pretrained: bool, categories: int) -> Any:
     """The canvas is scaled and normalised already, so the model's own transform is set to do nothing."""
-    parts = (
-        _tiny_parts(categories + 1)
-        if tiny
-        else {"backbone": _resnet(backbone, pretrained), "num_classes": categories + 1}
-    )
+    classes = categories + 1  # with the background
+    parts = _tiny_parts(classes) if tiny else {"backbone": _resnet(backbone, pretrained), "num_classes": classes}
     model = MaskRCNN(**parts, min_size=side, max_size=side, image_mean=[0.0] * 3, image_std=[1.0] * 3)
     return model.to(memory_format=torch.channels_last)
 

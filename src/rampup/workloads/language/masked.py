@@ -21,7 +21,7 @@ from rampup.readers.texts import read_rows, read_texts
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload
-from rampup.workloads.catalogue import on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, on_synthetic, recipes, synthetic_rows
 from rampup.workloads.language.tokens import (
     TINY_VOCABULARY,
     Size,
@@ -31,8 +31,6 @@ from rampup.workloads.language.tokens import (
     of_pretrained,
     pretrained_model,
 )
-
-Batch = dict[str, Any]
 
 _NAMES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 _SHAPES = {
@@ -45,8 +43,8 @@ _TINY_SETTINGS: dict[str, Any] = {
     "hidden_dropout_prob": 0,
     "attention_probs_dropout_prob": 0,
 }
-_MASK_SHARE = 0.15
-_POSITIONS = 512
+_MASK_SHARE = 0.15  # the paper's
+_POSITIONS = 512  # the paper's
 _MASK = re.compile(r"\s*(?:\[MASK\]|<mask>)")
 
 
@@ -64,9 +62,7 @@ def bert(
     shape |= _TINY_SETTINGS if size == "tiny" else {}
     if pretrained and (size != "base" or from_pretrained(library.AutoConfig, pretrained).model_type != "bert"):
         raise InputError("pretrained= must name a BERT, which brings its own size. Check it, and leave size out.")
-    recipe = Recipe(optimizer="adamw", lr=1e-4, weight_decay=0.01, batch_size=32, epochs=40, clip_norm=1)
-    recipe = recipe.replace(warmup=0.1, decay="linear", **({"lr": 0.002, "epochs": 10} if size == "tiny" else {}))
-    recipe = recipe.replace(lr=5e-5, epochs=3) if pretrained else recipe
+    recipe = _recipe(size, bool(pretrained))
     count = synthetic_rows(data, rows, size, recipe)
     texts = _split(data, field) if data else {"train": []}
     tokens = of_pretrained(pretrained) if pretrained else learnt(texts["train"], shape["vocab_size"])
@@ -79,12 +75,9 @@ def bert(
         values = np.random.default_rng(0).integers(5, TINY_VOCABULARY, count * length, np.int32)
         train = {"tokens": Ragged(values, np.arange(count + 1) * length)}
         members = on_synthetic(f"text in rows of {length} tokens", train, recipe)
+    config = partial(library.BertConfig, **shape, pad_token_id=tokens.pad)
     return Workload(
-        model=lambda: (
-            pretrained_model(kind, pretrained)
-            if pretrained
-            else kind(library.BertConfig(**shape, pad_token_id=tokens.pad))
-        ),
+        model=lambda: pretrained_model(kind, pretrained) if pretrained else kind(config()),
         transform=partial(_masked, tokens, length),
         loss=loss,
         metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *loss(model, batch))},
@@ -94,6 +87,14 @@ def bert(
         export_files=tokens.files,
         **members,
     )
+
+
+def _recipe(size: Size, pretrained: bool) -> Recipe:
+    recipe = Recipe(optimizer="adamw", lr=1e-4, weight_decay=0.01, batch_size=32, epochs=40, clip_norm=1)
+    recipe = recipe.replace(warmup=0.1, decay="linear")
+    if pretrained:
+        return recipe.replace(lr=5e-5, epochs=3)
+    return recipe.replace(lr=0.002, epochs=10) if size == "tiny" else recipe
 
 
 def _split(data: Path, field: str) -> dict[str, list[str]]:
@@ -119,7 +120,7 @@ def _with_blanks(tokens: Tokens, texts: list[str], length: int) -> dict[str, Any
 
 
 def _masked(tokens: Tokens, length: int, rows: Batch, rng: RowRandom, training: bool) -> Batch:
-    """Of the chosen tokens, 80% are masked, 10% are swapped for any other, and 10% stay."""
+    """Chooses the tokens to ask for. Of those, 80% are masked, 10% are swapped for any other, and 10% stay."""
     (ragged,) = rows.values()
     ids, present = ragged.padded(value=tokens.pad).astype(np.int64), ragged.mask()
     if "given" in rows:
@@ -134,7 +135,7 @@ def _masked(tokens: Tokens, length: int, rows: Batch, rng: RowRandom, training: 
 
 
 def loss(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Only the chosen places go through the head, which is a fifth of the work if all do."""
+    """Gives each row's summed loss and count. Only chosen places go through the head, else a fifth of the work."""
     states = model.bert(batch["input_ids"], batch["attention_mask"]).last_hidden_state
     losses = F.cross_entropy(model.cls(states.flatten(0, 1)[batch["asked"]]), batch["answers"], reduction="none")
     zeros, rows = losses.new_zeros(len(states)), batch["asked"] // states.shape[1]

@@ -21,7 +21,7 @@ from rampup.readers.texts import read_pairs, read_rows
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Pooled, Workload
-from rampup.workloads.catalogue import on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, on_synthetic, recipes, synthetic_rows
 from rampup.workloads.language.masked import perplexity
 from rampup.workloads.language.tokens import (
     TINY_VOCABULARY,
@@ -33,7 +33,6 @@ from rampup.workloads.language.tokens import (
     pretrained_model,
 )
 
-Batch = dict[str, Any]
 Length = Annotated[int, Field(ge=4, le=1024)]
 
 _TINY = (TINY_VOCABULARY, 128, 2, 4, 256)
@@ -41,19 +40,17 @@ _TINY_LENGTH = 48
 
 
 def bleu(found: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-    """sacreBLEU's, over the whole corpus and from 0 to 100."""
+    """Gives sacreBLEU's score, over the whole corpus and from 0 to 100."""
     metric = require("sacrebleu").BLEU(force=True)
-    return {
-        "bleu": Pooled(lambda texts, wanted: metric.corpus_score(list(texts), [list(wanted)]).score, found, references)
-    }
+    score = Pooled(lambda texts, wanted: metric.corpus_score(list(texts), [list(wanted)]).score, found, references)
+    return {"bleu": score}
 
 
 def rouge(found: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
     """The F-measures of rouge-score with stemming, from 0 to 1."""
     names = ("rougeL", "rouge1", "rouge2")
-    scores = list(
-        map(require("rouge_score.rouge_scorer").RougeScorer(names, use_stemmer=True).score, references, found)
-    )
+    scorer = require("rouge_score.rouge_scorer").RougeScorer(names, use_stemmer=True)
+    scores = list(map(scorer.score, references, found))
     return {name.lower(): np.array([float(each[name].fmeasure) for each in scores]) for name in names}
 
 
@@ -151,7 +148,7 @@ def _writer(
     usual = (_TINY_LENGTH,) * 2 if tiny else family.lengths
     lengths = given_lengths[0] or usual[0], given_lengths[1] or usual[1]
     recipe = family.recipe.replace(lr=0.003, batch_size=32, epochs=5) if tiny else family.recipe
-    recipe = recipe.replace(warmup=0.1, decay="linear", clip_norm=1, **({"lr": 3e-5} if pretrained else {}))
+    recipe = recipe.replace(lr=3e-5 if pretrained else recipe.lr, warmup=0.1, decay="linear", clip_norm=1)
     count = synthetic_rows(data, rows, size, recipe)
 
     def tokens_for(texts: list[str]) -> Tokens:
@@ -160,19 +157,17 @@ def _writer(
     if data:
         tokens, field, members = _real(data, *fields, tokens_for, lengths, recipe)
     else:
-        shape = [
-            own or min(most, typical)
-            for own, most, typical in zip(given_lengths, usual, family.synthetic_lengths, strict=True)
-        ]
+        typical = [min(pair) for pair in zip(usual, family.synthetic_lengths, strict=True)]
+        shape = given_lengths[0] or typical[0], given_lengths[1] or typical[1]
         tokens, field, members = tokens_for([]), fields[0] or "source", _synthetic(count, shape, recipe)
 
     def written(model: Any, batch: Batch) -> list[str]:
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
         return tokens.decode(model.generate(**inputs, num_beams=beams, max_length=lengths[1] + 1).tolist())
 
-    def open_rows(path: Path | None) -> Any:
-        texts = [text.strip() for text in read_rows(path, field)] if path else None
-        return None if texts is None else {"source": tokens.framed(tokens.encode(texts), lengths[0])}
+    def unanswered(path: Path) -> Batch:
+        texts = [text.strip() for text in read_rows(path, field)]
+        return {"source": tokens.framed(tokens.encode(texts), lengths[0])}
 
     return Workload(
         model=lambda: pretrained_model(kind, pretrained) if pretrained else kind(family.config(size)),
@@ -181,7 +176,7 @@ def _writer(
         metrics=lambda model, batch: family.score(written(model, batch), list(batch["reference"])),
         final_metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *_loss(0, model, batch))},
         predict=lambda model, batch: {"text": written(model, batch)},
-        open_rows=open_rows,
+        open_rows=lambda path: path and unanswered(path),
         export_files=tokens.files,
         eval_batch_size=128 if tiny else None,
         **members,
@@ -218,18 +213,15 @@ def _real(
 
 
 def _synthetic(count: int, lengths: Sequence[int], recipe: Recipe) -> dict[str, Any]:
-    source, target = (
-        Ragged(
-            np.random.default_rng(length).integers(5, TINY_VOCABULARY, count * length, np.int16),
-            np.arange(count + 1) * length,
-        )
-        for length in lengths
-    )
-    return on_synthetic(f"pairs of {lengths[0]} and {lengths[1]} tokens", {"source": source, "target": target}, recipe)
+    sides = {}
+    for name, length in zip(("source", "target"), lengths, strict=True):
+        values = np.random.default_rng(length).integers(5, TINY_VOCABULARY, count * length, np.int16)
+        sides[name] = Ragged(values, np.arange(count + 1) * length)
+    return on_synthetic(f"pairs of {lengths[0]} and {lengths[1]} tokens", sides, recipe)
 
 
 def _padded(tokens: Tokens, rows: Batch, rng: RowRandom, training: bool) -> Batch:
-    """The decoder starts from the end token, as BART's does."""
+    """Pads the rows to a batch. The decoder starts from the end token, as BART's does."""
     batch = {"input_ids": rows["source"].padded(value=tokens.pad), "attention_mask": rows["source"].mask()}
     if "target" in rows:
         answers = rows["target"].padded(value=tokens.pad)

@@ -38,16 +38,11 @@ def load_digits(data: Path | None) -> Digits:
         for split, rows in {"valid": held, "train": ~held}.items():
             splits[split] = {name: column[rows] for name, column in splits["train"].items()}
     classes, origin = len(images["train"].classes), "synthetic patterns" if data is None else Path(data).name
-    counts = ", ".join(
-        f"{len(splits[split]['label']):,} {split}" for split in ("train", "valid", "test") if split in splits
-    )
+    sizes = {split: len(splits[split]["label"]) for split in ("train", "valid", "test") if split in splits}
+    counts = ", ".join(f"{size:,} {split}" for split, size in sizes.items())
     label = f"{origin}, {classes} classes of {' x '.join(map(str, shape))} images: {counts}"
-    members = {
-        "transform": _scaled,
-        "open_rows": partial(_unlabelled, shape),
-        "data_label": label,
-        "eval_batch_size": 500,
-    }
+    unlabelled = partial(_unlabelled, shape)
+    members = {"transform": _scaled, "open_rows": unlabelled, "data_label": label, "eval_batch_size": 500}
     return Digits(splits | members, shape, classes)
 
 

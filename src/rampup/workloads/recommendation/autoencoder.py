@@ -21,10 +21,8 @@ from rampup.readers.synthetic import synthetic_log
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload
-from rampup.workloads.catalogue import Size, on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, Size, on_synthetic, recipes, synthetic_rows
 from rampup.workloads.recommendation.top_items import Audience
-
-Batch = dict[str, Any]
 
 # The hidden and the latent width; and the items of the synthetic log, which in the paper are MovieLens-20M's.
 _SHAPES = {"published": (600, 200, 20_108), "tiny": (64, 32, 500)}

@@ -19,9 +19,7 @@ from rampup.readers.clicks import ClickOptions, encode_clicks, prepare_clicks
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload
-from rampup.workloads.catalogue import Size, on_synthetic, recipes, synthetic_rows
-
-Batch = dict[str, Any]
+from rampup.workloads.catalogue import Batch, Size, on_synthetic, recipes, synthetic_rows
 
 # Criteo's Kaggle data has 13 numbers, and so many ids in each of its 26 categories.
 _KAGGLE_NUMBERS = 13
@@ -165,8 +163,6 @@ def auc(labels: Any, scores: Any) -> float:
     """The chance that a click outranks a row without one. A tie counts half."""
     clicks = int((clicked := labels > 0).sum())
     pairs = clicks * (len(labels) - clicks)
-    return (
-        float(rankdata(scores.astype(np.float64))[clicked].sum() - clicks * (clicks + 1) / 2) / pairs
-        if pairs
-        else math.nan
-    )
+    if not pairs:
+        return math.nan
+    return float(rankdata(scores.astype(np.float64))[clicked].sum() - clicks * (clicks + 1) / 2) / pairs

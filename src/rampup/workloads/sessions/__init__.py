@@ -28,7 +28,7 @@ from rampup.workloads.sessions.model import Recurrent, SessionModel, Transformer
 
 # Sessions, items and days of the synthetic log.
 SIZES = {"small": (28_000, 1_000, 28), "rees46": (3_270_000, 156_516, 31)}
-_FULL_SOFTMAX_ITEMS = 20_000
+_FULL_SOFTMAX_ITEMS = 20_000  # With more, softmax=auto samples. A guess.
 
 
 def workload(
@@ -63,12 +63,7 @@ def workload(
         raise InputError(f"width={width} cannot be shared among heads={heads}. Make it a multiple.")
     if test_days and protocol == "incremental":
         raise InputError("The incremental protocol tests on every day after the first. Leave test_days out.")
-    if data is None:
-        usual = SIZES[size or "small"]
-        folder = synthetic_days(sessions or usual[0], items or usual[1], days or usual[2])
-    elif size or sessions or items or days:
-        raise InputError("size, sessions, items and days shape the synthetic log. Leave them out with --data.")
-    found = open_days(data or folder, reading, cutting, schema)
+    found = open_days(_data_or_synthetic(data, size, sessions, items, days), reading, cutting, schema)
     if protocol == "holdout":
         stages, plan = protocols.last_days(found.days, found.sessions, test_days)
     else:
@@ -84,14 +79,12 @@ def workload(
         return {**files, "transform": batches, "final_metrics": partial(scoring.baselines, batches)}
 
     def build() -> SessionModel:
-        encoder: nn.Module = (
-            Recurrent(width, layers, dropout)
-            if model == "gru"
-            else Transformer(width, layers, heads, dropout, cutting.max_length, training == "causal")
-        )
-        return SessionModel(
-            item_count, categories, len(found.columns.continuous), encoder, width, dropout, cutting.max_length
-        )
+        if model == "gru":
+            encoder: nn.Module = Recurrent(width, layers, dropout)
+        else:
+            encoder = Transformer(width, layers, heads, dropout, cutting.max_length, training == "causal")
+        numbers = len(found.columns.continuous)
+        return SessionModel(item_count, categories, numbers, encoder, width, dropout, cutting.max_length)
 
     @cache
     def item_ids(known: int) -> Any:
@@ -103,7 +96,7 @@ def workload(
 
     origin = "synthetic sessions" if data is None else Path(data).name
     choice = f"softmax over {negatives:,} sampled items" if sampled else "full softmax"
-    prototype = _prototype(protocol, sum(map(found.sessions.__getitem__, stages[0].train)))
+    prototype = _prototype(protocol, sum(found.sessions[file] for file in stages[0].train))
     return Workload(
         model=build,
         **members(0),
@@ -123,6 +116,17 @@ def workload(
     )
 
 
+def _data_or_synthetic(
+    data: Path | None, size: str | None, sessions: int | None, items: int | None, days: int | None
+) -> Path:
+    if data is None:
+        usual = SIZES[size or "small"]
+        return synthetic_days(sessions or usual[0], items or usual[1], days or usual[2])
+    if size or sessions or items or days:
+        raise InputError("size, sessions, items and days shape the synthetic log. Leave them out with --data.")
+    return data
+
+
 def _prototype(protocol: str, sessions: int) -> Recipe:
     """AdamW with cosine decay, as is usual for these models. Large logs and single days get fewer passes."""
     epochs = 3 if protocol == "incremental" or sessions > 500_000 else 20
@@ -130,7 +134,7 @@ def _prototype(protocol: str, sessions: int) -> Recipe:
 
 
 def _fast(prototype: Recipe, sampled: bool) -> Recipe:
-    """Tuned on the clickstream data."""
+    """Gives the fast recipe, which was tuned on the clickstream data."""
     changes = {"lr": 0.015, "batch_size": 256, "epochs": max(2, prototype.epochs / 2), "warmup": 0.1, "decay": "linear"}
     # In half precision a CPU builds a kernel for each new shape, and every batch here has another.
     precision = "auto" if torch.cuda.device_count() else "fp32"

@@ -73,9 +73,8 @@ def _known(table: nn.Module, ids: Tensor) -> Tensor:
 
 def _padded(clicks: Tensor, batch: Batch) -> Tensor:
     rows, length = batch["filled"].shape
-    return (
-        clicks.new_zeros(rows * length, clicks.shape[1]).index_copy_(0, batch["places"], clicks).view(rows, length, -1)
-    )
+    flat = clicks.new_zeros(rows * length, clicks.shape[1])
+    return flat.index_copy_(0, batch["places"], clicks).view(rows, length, -1)
 
 
 def _packed(padded: Tensor, batch: Batch) -> Tensor:
@@ -117,9 +116,8 @@ class _Block(nn.Module):
         )
 
     def forward(self, clicks: Tensor, bias: Tensor, batch: Batch) -> Tensor:
-        query, key, value = (
-            _padded(self.project(clicks), batch).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        projected = _padded(self.project(clicks), batch)
+        query, key, value = projected.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype))
         clicks = clicks + self.merge(_packed(attended.transpose(1, 2).flatten(2), batch))
         output: Tensor = clicks + self.mlp(clicks)
