@@ -13,7 +13,7 @@ demo: .venv/installed
 
 # One more process than two cores, since the cluster tests spend minutes waiting.
 test: .venv/installed
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The other tests start more ranks than most machines have GPUs, so they run on the CPU.
 test-gpu: .venv/installed

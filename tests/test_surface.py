@@ -49,7 +49,8 @@ def parameters(name, function, positions=True):
     yield name
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         if each.name != "self" and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            default = "" if each.default is each.empty else f"={each.default!r}"
+            shown = "..." if inspect.isfunction(each.default) else repr(each.default)
+            default = "" if each.default is each.empty else f"={shown}"
             yield f"{name}({each.name}{default})" + f" at {place}" * (positions and each.kind < each.VAR_POSITIONAL)
 
 

@@ -117,6 +117,12 @@ def test_any_value_stays_text_wherever_its_placeholder_is(value):
     assert printed.split("\0") == [value, f"<{value}>", f"<{value}>", f"{value}.", "set", ""]
 
 
+@pytest.mark.parametrize("inner", ["$(echo a)", "$((1 + 1))", "$( (echo a) )"])
+def test_a_value_stays_text_after_a_nested_substitution(inner):
+    command = filled(f'printf %s "$(: {inner}; printf %s {{x}})"', {"x": "$(echo run) it"})
+    assert subprocess.check_output(["bash", "-c", command], text=True) == "$(echo run) it"
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
 
 

@@ -5,6 +5,9 @@ import os
 
 import pytest
 
+from rampup import InputError
+from rampup.runs.results import Result
+
 SIGN_DESCENT = """
 import rampup
 
@@ -58,3 +61,10 @@ def test_a_broken_technique_is_named_before_anything_runs(
     assert done.returncode == 2
     assert f"optimizer.sign {message}" in done.stderr
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_run_whose_optimizer_is_not_installed_says_so(tmp_path):
+    stored = {"format": 2, "status": "completed", "recipe": {"optimizer": "sign"}}
+    (tmp_path / "result.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="install the package"):
+        Result.read(tmp_path / "result.json")

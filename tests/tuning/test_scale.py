@@ -16,7 +16,7 @@ import toys
 
 import rampup
 
-pytestmark = [pytest.mark.usefixtures("shared_launcher"), pytest.mark.xdist_group("scaled")]
+pytestmark = pytest.mark.usefixtures("shared_launcher")
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,8 @@ from rampup.faults.root_cause import DISK_FULL, first_failure
 from rampup.faults.watchdog import Watchdog
 from rampup.runs.files import cannot_write
 from rampup.runs.folder import RunFolder
-from rampup.runs.results import Measurement, Probe
+from rampup.runs.results import Description, Measurement, Probe
+from rampup.tuning import opening
 from rampup.tuning.blame import blame, is_in_doubt
 
 OUTAGES = [
@@ -167,8 +168,11 @@ def test_no_trial_replaces_an_own_optimizer_or_splits_a_batch(scripted):
     assert found == {("own", None, "synced")}
 
 
-def test_a_search_that_the_last_release_left_unfinished_resumes_by_command(quick_command, tmp_path):
+def test_a_search_that_the_last_release_left_unfinished_resumes_by_command(quick_command, tmp_path, monkeypatch):
     out = shutil.copytree(Path(__file__).parents[1] / "formats/1/unfinished-search", tmp_path / "search")
+    # What is probed depends on the processor, so the search is shown the one on which it began.
+    describe, began_on = opening._describe, {"machine": Description.read(out / "workload.json").machine}
+    monkeypatch.setattr(opening, "_describe", lambda *given: describe(*given).model_copy(update=began_on))
     stored = {path: path.read_bytes() for path in out.glob("trials/*/result.json")}
     options = [f"--set={name}={value}" for name, value in TINY.items()]
     done = quick_command("scale", "ncf", *options, "--target=0.3", "--out=search", "--resume", "--json")

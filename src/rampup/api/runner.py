@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from rampup.distributed.group import Group
@@ -46,7 +46,7 @@ class Runner:
             spec = RunSpec.read(folder.spec)
             self.require(spec.ranks_per_node, spec.nodes)
         redacting = nullcontext() if self._group else _redacting_logs(folder)
-        listening = nullcontext([]) if self._is_a_rank else stop_requests()
+        listening: AbstractContextManager[list[int]] = nullcontext([]) if self._is_a_rank else stop_requests()
         with redacting, self.display.watching(folder, label, detailed=self._training), listening as requests:
             future = self.executor.submit(folder)
             while not future.done():  # A signal that lands on another thread is noted only once this one wakes.

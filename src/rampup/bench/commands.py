@@ -13,7 +13,9 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 
 _PIECE = re.compile(rf"{PLACEHOLDER.pattern}|\$\(|.", re.DOTALL)
 # By what is open, such as a quote, what can open inside it.
-_OPENERS = {"": ("$(", '"', "'", "#"), "$(": ('"', "'", "#"), '"': ("$(",), "'": ()}
+_IN_A_SUBSHELL = ("$(", "(", '"', "'", "#")
+_OPENERS = {"": ("$(", '"', "'", "#"), "$(": _IN_A_SUBSHELL, "(": _IN_A_SUBSHELL, '"': ("$(",), "'": ()}
+_CLOSERS = {"$(": ")", "(": ")", '"': '"', "'": "'"}
 _NUMBERS = re.compile(r"[-+.0-9eE]+( [-+.0-9eE]+)*")
 
 
@@ -30,7 +32,7 @@ def filled(command: str, values: Mapping[str, str]) -> str:
             piece = ("\\" if escaped else "") + _quoted(values[match[1].replace("_", "-")], quote)
         elif escaped:
             pass
-        elif piece == quote or (piece == ")" and quote == "$("):
+        elif piece == _CLOSERS.get(quote):
             within.pop()
         elif piece in _OPENERS[quote] and (piece != "#" or starts_word):
             within.append(piece)

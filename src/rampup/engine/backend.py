@@ -47,7 +47,6 @@ class Tally(NamedTuple):
     own_seconds: float  # a sample of the part of a step in which this rank waits for no other
     gradient_norm: float | None  # of the last step, in a back end that was opened for `check`
     skipped_steps: int  # in the whole run
-    overflowing: bool  # fp16 has overflowed for so many steps in a row that no loss scale will help.
 
 
 class State(Protocol):
@@ -79,6 +78,10 @@ class Backend(Protocol):
 
     @property
     def state(self) -> State: ...
+
+    @property
+    def overflowing(self) -> bool:
+        """Whether fp16 has overflowed for so many steps in a row that no loss scale will help."""
 
     def describe(self) -> Built: ...
 

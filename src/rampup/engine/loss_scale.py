@@ -17,7 +17,7 @@ class LossScale:
 
     def accepts(self, norm: float) -> bool:
         """Whether the gradients are finite. They are already summed, so all ranks reach the same answer."""
-        if math.isfinite(norm) and not self.hopeless:
+        if math.isfinite(norm):
             self.good_steps, self.overflows_in_a_row = self.good_steps + 1, 0
             if self.good_steps % _GROWTH_INTERVAL == 0:
                 self.value *= 2

@@ -76,7 +76,10 @@ class Stored(Record):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            field = ".".join(map(str, error.errors()[0]["loc"]))
+            problem = error.errors()[0]
+            if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):  # such as a missing optimizer
+                raise InputError(f"{path}: {cause}") from None
+            field = ".".join(map(str, problem["loc"]))
             raise InputError(f"{path} has no valid {field!r}: it is damaged, or from another command.") from None
 
     @classmethod

@@ -1,6 +1,7 @@
 """A torch optimizer from the rule that updates one tensor. A technique imports this only once it is built."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,16 +11,27 @@ from torch import Tensor
 Rule = Callable[[Tensor, Tensor, dict[str, Any], dict[str, Any]], None]
 
 
-def optimizer_from(rule: Rule, name: str, groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
+class _Tensorwise(torch.optim.Optimizer):
+    rule: Rule
+
     @torch.no_grad()
-    def step(self: torch.optim.Optimizer, closure: None = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None:
-                    rule(weight, weight.grad, self.state[weight], group)
+                    self.rule(weight, weight.grad, self.state[weight], group)
 
-    kind: type[torch.optim.Optimizer] = type(name, (torch.optim.Optimizer,), {"step": step})
-    return kind(groups, defaults)
+
+def optimizer_from(rule: Rule, name: str, groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
+    optimizer = _kind(name)(groups, defaults)
+    optimizer.rule = rule
+    return optimizer
+
+
+@cache
+def _kind(name: str) -> type[_Tensorwise]:
+    """Makes the class by whose name messages call the optimizer."""
+    return type(name, (_Tensorwise,), {})
 
 
 def norm(tensor: Tensor) -> Tensor:

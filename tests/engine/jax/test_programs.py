@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rampup.engine.jax.mixed_precision import autocast
+from rampup.engine.jax.mixed_precision import autocast, matmul_precision
 from rampup.engine.jax.mixing import mixes_rows
-from rampup.engine.jax.step import matmul_precision
 
 FINE = 1 + 2**-12  # Neither 16-bit type can tell it from 1.
 X = np.full((2, 2), FINE, np.float32)

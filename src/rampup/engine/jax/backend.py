@@ -109,6 +109,10 @@ class JaxBackend:
         if self.recipe.micro_batch_size and self.recipe.micro_batch_size * self._mesh.size < largest:
             self._stepper.require_splittable(*self.state.model(), self._sample.batch)
 
+    @property
+    def overflowing(self) -> bool:
+        return self.state.loss_scale is not None and self.state.loss_scale.hopeless
+
     def describe(self) -> Built:
         count = sum(int(leaf.size) for leaf in jax.tree.leaves(self.state.carried.params))
         return Built(self.recipe, self._shapes, count, dense_parameters=count, tunable=[], notes=self._notes())
@@ -193,7 +197,6 @@ class JaxBackend:
             own_seconds=self._take_data_seconds(),
             gradient_norm=None if self._norm is None else float(self._norm),
             skipped_steps=state.skipped_steps,
-            overflowing=state.loss_scale is not None and state.loss_scale.hopeless,
         )
 
     def _reported(self, total: Any, weight: Any) -> Sum:

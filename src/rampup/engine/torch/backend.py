@@ -111,6 +111,10 @@ class TorchBackend:
         """The first step may tune or connect for long. A loss that is watched in it is compiled in the second."""
         return self._steps_taken >= (2 if self._compiles else 1)
 
+    @property
+    def overflowing(self) -> bool:
+        return self.state.loss_scale is not None and self.state.loss_scale.hopeless
+
     def describe(self) -> Built:
         parameters = [each for each in self._parameters if not is_lazy(each)]
         trained = sum(each.numel() for each in parameters if each.requires_grad)
@@ -296,7 +300,6 @@ class TorchBackend:
             own_seconds=own_seconds,
             gradient_norm=self._gradient_norm,
             skipped_steps=self.state.skipped_steps,
-            overflowing=self.state.loss_scale is not None and self.state.loss_scale.hopeless,
         )
 
     @contextmanager

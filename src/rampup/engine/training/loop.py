@@ -82,7 +82,7 @@ def _stretches(training: Training) -> Generator[Stretch, None, None]:
     with closing(take_steps(training.run, backend, progress.samples, progress.steps)) as steps:
         for step in steps:
             count = step.number - progress.steps
-            if count < stride and not step.evaluate:
+            if count < stride and not (step.evaluate or backend.overflowing):
                 continue
             tally, began = backend.tally(), progress.seconds
             loss = Sum(*training.sync(*tally.loss))

@@ -25,7 +25,7 @@ def result_of(training: Training, ending: Ending, resumed_from_step: int | None)
     else:
         outcome = {
             "status": "interrupted" if ending == "preempted" else ending,
-            "message": _why(ending, progress, tally.overflowing),
+            "message": _why(ending, progress, backend.overflowing),
         }
     direction = run.workload.direction_of(progress.quality_measure)
     warnings = final_warnings(progress.warnings, progress.curve, progress.first_loss, direction)

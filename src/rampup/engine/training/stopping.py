@@ -9,7 +9,7 @@ from rampup.faults.signals import is_preemption
 
 
 def on_divergence(training: Training, stretch: Stretch) -> Ending | None:
-    return "diverged" if stretch.tally.overflowing or not math.isfinite(stretch.loss.total) else None
+    return "diverged" if training.backend.overflowing or not math.isfinite(stretch.loss.total) else None
 
 
 def on_a_doubtful_direction(training: Training, stretch: Stretch) -> Ending | None:
