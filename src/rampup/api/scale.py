@@ -18,7 +18,6 @@ from rampup.faults.signals import NOTICES, is_preemption, stop_requests
 from rampup.recipe import Recipe
 from rampup.recipe.file import recipe_text
 from rampup.report.live import Display
-from rampup.report.page import render
 from rampup.report.tracking import checked_trackers, tracked
 from rampup.runs.files import write_text
 from rampup.runs.folder import RunFolder, claim, require_free
@@ -106,6 +105,8 @@ def scale(
 
 
 def _store(outcome: Outcome, folder: RunFolder, trackers: Sequence[str], runner: Runner) -> None:
+    from rampup.report.page import render  # Matplotlib takes long to import.
+
     is_unchanged = outcome.offered == outcome.workload.recipe
     whose = "The prototype's recipe, unchanged." if is_unchanged else "Found by rampup scale."
     write_text(folder.path / "recipe.yaml", recipe_text(outcome.offered, f"{whose}\n{outcome.summary}"))
