@@ -48,7 +48,7 @@ class Document:
         except MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             raise InputError(f"{path}{line}: {error.problem}. Correct the YAML.") from None
-        except (YAMLError, UnicodeError):
+        except YAMLError:
             raise InputError(f"{path} is not YAML text. Is it the right file?") from None
         except RecursionError:
             raise InputError(f"{path} is nested too deeply, or an alias contains itself. Flatten it.") from None

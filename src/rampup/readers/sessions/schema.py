@@ -59,7 +59,7 @@ def read_schema(path: Path) -> list[Feature]:
         problem = "a feature has no name" if schema.feature else "it lists no feature"
     except OSError as error:
         problem = str(error.strerror)
-    except (json_format.ParseError, text_format.ParseError, UnicodeError, RecursionError):
+    except (json_format.ParseError, text_format.ParseError, RecursionError):
         problem = "it is cut short, or neither JSON nor protobuf text"
     raise InputError(f"The schema {path} cannot be read: {problem}. Correct it, or go without by --set schema=none.")
 
