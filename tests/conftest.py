@@ -1,3 +1,5 @@
+import functools
+import gc
 import itertools
 import json
 import os
@@ -21,6 +23,19 @@ TOYS = Path(__file__).with_name("toys.py")
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+gc.set_threshold(100_000)  # as in preload/sitecustomize.py
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_processes(tmp_path_factory):
+    """The tests' programs are tiny, so their time goes to importing and compiling."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(TOYS.with_name("preload")), prepend=os.pathsep)
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        patch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # A thread that spins takes a core from another test.
+        yield
 
 
 def pytest_collection_modifyitems(items):
@@ -68,8 +83,7 @@ def launcher(tmp_path_factory):
     """All tests share one, to import torch and the other large libraries once."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         keep_to(tmp_path_factory.mktemp("cache"), monkeypatch)
-        monkeypatch.setenv("PYTHONPATH", str(TOYS.with_name("preload")), prepend=os.pathsep)
-        monkeypatch.setenv("RAMPUP_TEST_PRELOAD", "1")
+        monkeypatch.setenv("RAMPUP_TEST_PRELOAD", str(tmp_path_factory.mktemp("needs")))
         shared = LocalLauncher()
     with closing(shared):
         yield shared
@@ -90,16 +104,31 @@ def reference(name):
     return name.removeprefix("=") if name.startswith("=") or name.endswith(".py") else f"{TOYS}:{name}"
 
 
+def trained(launcher, name, out, resume=False, seed=0, init_from=None, data=None, **changes):
+    spec = build_spec(reference(name), data, "prototype", seed, init_from, changes)
+    with claim(out, spec, resume=resume) as folder:
+        launcher.run(folder, spec.ranks_per_node)
+    return Run(folder.path)
+
+
 @pytest.fixture
 def train(launcher, tmp_path):
-    """Trains a workload in real processes."""
+    """Trains a workload in real processes. A run in `out` is resumed."""
     numbers = itertools.count()
 
-    def run(name, out=None, seed=0, init_from=None, data=None, **changes):
-        spec = build_spec(reference(name), data, "prototype", seed, init_from, changes)
-        with claim(out or tmp_path / f"run-{next(numbers)}", spec, resume=out is not None) as folder:
-            launcher.run(folder, spec.ranks_per_node)
-        return Run(folder.path)
+    def run(name, out=None, **changes):
+        return trained(launcher, name, out or tmp_path / f"run-{next(numbers)}", out is not None, **changes)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def baseline(launcher, tmp_path_factory):
+    """As `train`, for a run that is only compared with. Each is trained once, for all tests."""
+
+    @functools.cache
+    def run(name, **changes):
+        return trained(launcher, name, tmp_path_factory.mktemp("baseline"), **changes)
 
     return run
 

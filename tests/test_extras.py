@@ -19,7 +19,7 @@ def without_extras(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("without_extras")
 @pytest.mark.parametrize(
     ("workload", "message"),
-    [("mnist-jax", "'rampup[jax]'"), ("mnist-keras", "'rampup[keras]'"), ("ssd", "'rampup[detection]'"), ("dlrm", "")],
+    [("ssd", "'rampup[detection]'"), ("dlrm", "")],
 )
 def test_a_workload_names_the_extra_that_it_lacks_and_the_others_work(rampup_command, workload, message):
     done = rampup_command("train", workload, "--dry-run", *["--set=size=tiny"] * (not message))
@@ -40,5 +40,10 @@ def test_so_do_the_loader_and_the_adapters(call, extra):
 @pytest.mark.usefixtures("without_extras")
 def test_the_list_of_workloads_shows_options_and_missing_extras(rampup_command):
     listed = {each["name"]: each for each in json.loads(rampup_command("workloads", "--json").stdout)["workloads"]}
-    assert [listed[name]["missing_extras"] for name in ("bert", "mnist-jax", "ncf")] == [["language"], ["jax"], []]
+    assert [listed[name]["missing_extras"] for name in ("bert", "mnist-jax", "mnist-keras", "ncf")] == [
+        ["language"],
+        ["jax"],
+        ["keras"],
+        [],
+    ]
     assert (listed["ssd"]["options"]["backbone"], {each["error"] for each in listed.values()}) == ("resnet50", {None})

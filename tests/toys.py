@@ -78,7 +78,7 @@ def improvable(with_test=True, random_labels=False):
         recipe=rampup.Recipe(lr=0.001, batch_size=16, epochs=1 if random_labels else 6),
         fast=rampup.Recipe(lr=123.0),
         eval_batch_size=4000,
-        margin="15%",
+        margin="2%",
         data_label="synthetic <b>toy</b>",
     )
 

@@ -30,26 +30,26 @@ def test_one_rank_gives_the_weights_of_a_plain_pytorch_loop(train):
         assert_close(train("mlp", rows=250, clip_norm=0.2, fused=fused).weights, model.state_dict(), rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("devices", [2, 3, 4])
-def test_fifty_steps_agree_at_any_world_size(train, devices):
+@pytest.mark.parametrize("devices", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
+def test_fifty_steps_agree_at_any_world_size(baseline, train, devices):
     many = train("mlp", devices=devices)
     assert (many["steps"], many["world_size"]) == (50, devices)
-    assert_same_weights(many, train("mlp"))
+    assert_same_weights(many, baseline("mlp"))
 
 
 @pytest.mark.parametrize("form", ["rows", "scalar", "tokens", "token_mean"])
 @pytest.mark.parametrize("split", [{"devices": 4}, {"micro_batch_size": 5}, {"devices": 3, "micro_batch_size": 3}])
-def test_a_last_batch_smaller_than_the_world_has_the_gradient_of_one_process(train, form, split):
+def test_a_last_batch_smaller_than_the_world_has_the_gradient_of_one_process(baseline, train, form, split):
     settings = {"rows": 26, "batch_size": 24, "epochs": 3, "optimizer": "sgd", "lr": 0.5, "clip_norm": 1, "form": form}
     many = train("mlp", **settings, **split)
     assert many["steps"] == 6
-    assert_same_weights(many, train("mlp", **settings))
+    assert_same_weights(many, baseline("mlp", **settings))
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "lars", "lamb"])
-def test_other_optimizers_and_a_growing_batch_agree_too(train, optimizer):
+def test_other_optimizers_and_a_growing_batch_agree_too(baseline, train, optimizer):
     settings = {"optimizer": optimizer, "weight_decay": 0.01, "decay": "cosine", "grow_batch": 4, "noise": 0.1}
-    assert_same_weights(train("mlp", devices=2, **settings), train("mlp", **settings))
+    assert_same_weights(train("mlp", devices=2, **settings), baseline("mlp", **settings))
 
 
 def test_an_augmented_dataset_with_its_own_collator_agrees_across_ranks_and_workers(train):
@@ -113,9 +113,9 @@ def test_the_rate_trace_depends_on_neither_ranks_nor_accumulation(train, tmp_pat
         {"sparse": True, "tied": True},
     ],
 )
-def test_sparse_tables_get_the_update_of_one_process_and_untouched_rows_stay(train, settings):
+def test_sparse_tables_get_the_update_of_one_process_and_untouched_rows_stay(baseline, train, settings):
     many = train("tables", devices=2, micro_batch_size=3, **settings)
-    assert_same_weights(many, train("tables", **settings))
+    assert_same_weights(many, baseline("tables", **settings))
     torch.manual_seed(0)
     initial = toys.Tables(False, False).double().state_dict()
     moved = {name: (many.weights[name] != initial[name]).any(1).nonzero()[:, 0].tolist() for name in list(initial)[:2]}

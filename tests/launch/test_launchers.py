@@ -11,6 +11,7 @@ from namespaces import host, require, wait_for
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+SLOW = pytest.mark.slow
 RAMPUP = [sys.executable, "-m", "rampup"]
 LAUNCHERS = {
     "torchrun": [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--no-python"],
@@ -26,11 +27,12 @@ LAUNCHERS = {
     ],
     "MPICH": [str(Path(sys.executable).with_name("mpiexec")), "-launcher", "fork", "-n", "2"],
 }
+VARIABLES = "import json, os; json.dump(dict(os.environ), open(os.environ['RANK'] + '.json', 'w'))"
 ALL_REDUCE = """
-import json, os, torch, torch.distributed as dist
+import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
-json.dump({**os.environ, "total": total.item()}, open(f"{dist.get_rank()}.json", "w"))
+print(f"total {total}")
 dist.destroy_process_group()
 """
 
@@ -58,20 +60,21 @@ def under(alone, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", LAUNCHERS)
-def test_the_same_training_runs_under_each_launcher(under, name, train, toys_file):
+# torchrun also trains in the next test, and the variables that MPICH sets are read in the test of `run`.
+@pytest.mark.parametrize("name", [pytest.param("torchrun", marks=SLOW), "Open MPI", pytest.param("MPICH", marks=SLOW)])
+def test_the_same_training_runs_under_each_launcher(baseline, under, name, toys_file):
     result = json.loads(under(name, "train", f"{toys_file}:mlp", "--json").stdout)
     assert (result["world_size"], result["status"]) == (2, "completed")
-    assert_close(load_file(Path(result["out"], "model.safetensors")), train("mlp").weights, rtol=0, atol=1e-9)
+    assert_close(load_file(Path(result["out"], "model.safetensors")), baseline("mlp").weights, rtol=0, atol=1e-9)
 
 
-def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost(under, train, toys_file, tmp_path):
+def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost(baseline, under, toys_file, tmp_path):
     settings = ["--set=trouble=SIGKILL", "--set=mark=mark", "--set=checkpoint_seconds=0.01", "--json"]
     done = under("torchrun", "train", f"{toys_file}:troubled", *settings, before=["--max-restarts=1"])
     (folder,) = (tmp_path / "runs").iterdir()
     assert json.loads(done.stdout)["resumed_from_step"] > 0
     assert "Error: Rank 1 on alone died after step" in done.stderr
-    assert_close(load_file(folder / "model.safetensors"), train("mlp").weights, rtol=0, atol=1e-9)
+    assert_close(load_file(folder / "model.safetensors"), baseline("mlp").weights, rtol=0, atol=1e-9)
 
 
 def test_ranks_with_different_seeds_are_refused_at_the_start(alone, toys_file, tmp_path):
@@ -82,17 +85,24 @@ def test_ranks_with_different_seeds_are_refused_at_the_start(alone, toys_file, t
     assert list(tmp_path.iterdir()) == []
 
 
+def test_torch_finds_its_peers_by_the_variables_that_run_sets(under, tmp_path):
+    (tmp_path / "script.py").write_text(ALL_REDUCE)
+    assert under("MPICH", "run", "--", "script.py").stdout.count("total 3") == 2
+
+
 @pytest.mark.parametrize("launcher", [None, *LAUNCHERS])
 def test_run_gives_a_script_the_variables_of_each_framework(under, rampup_command, launcher, tmp_path):
-    (tmp_path / "script.py").write_text(ALL_REDUCE)
+    (tmp_path / "script.py").write_text(VARIABLES)
     done = (
         under(launcher, "run", "--", "script.py")
         if launcher
         else rampup_command("run", "--devices=2", "--", "script.py")
     )
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    assert (done.returncode, first["total"], second["JAX_PROCESS_ID"], second["HOROVOD_LOCAL_RANK"]) == (0, 3, "1", "1")
-    assert first["JAX_COORDINATOR_ADDRESS"] == second["JAX_COORDINATOR_ADDRESS"]
+    assert done.returncode == 0
+    assert second["JAX_PROCESS_ID"] == second["HOROVOD_LOCAL_RANK"] == "1"
+    for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "JAX_COORDINATOR_ADDRESS"):
+        assert first[name] == second[name]
     configs = [json.loads(each["TF_CONFIG"]) for each in (first, second)]
     assert (configs[0]["cluster"], configs[1]["task"]["index"]) == (configs[1]["cluster"], 1)
 
@@ -174,8 +184,8 @@ def test_a_cut_link_ends_both_hosts_with_one_message_and_a_usable_checkpoint(tra
     assert_close(resumed.weights, train("mlp", epochs=100).weights, rtol=0, atol=1e-9)
 
 
-def test_doctor_times_a_real_all_reduce(rampup_command, tmp_path):
-    found = json.loads(rampup_command("doctor", "--json").stdout)
+def test_doctor_times_a_real_all_reduce(quick_command, tmp_path):
+    found = json.loads(quick_command("doctor", "--json").stdout)
     measured = found["all_reduce"]
     assert len(found["ranks"]) == 2
     assert measured["correct"]

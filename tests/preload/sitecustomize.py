@@ -1,18 +1,49 @@
-"""Has the tests' shared launcher import the large libraries once, which each of its ranks would otherwise do anew."""
+"""Makes the tests' processes quicker to start.
 
+The shared fork server imports each large library once a rank has needed it, so that later ranks find it loaded.
+"""
+
+import atexit
 import gc
 import os
+import sys
 from importlib import import_module
+from pathlib import Path
 
-if os.environ.pop("RAMPUP_TEST_PRELOAD", None):  # What the ranks start in turn is left alone.
-    os.environ.update(TORCH_CPP_LOG_LEVEL="ERROR")
-    gc.disable()
-    for name in (
-        "torch._dynamo",
-        "scipy.stats",
-        "optax",
-        "timm",
-        "transformers.modeling_utils",
-        "rouge_score.rouge_scorer",
-    ):
-        import_module(name)
+LARGE = (
+    "effdet",
+    "flax.linen",
+    "keras",
+    "monai",
+    "onnxruntime",
+    "onnxscript",
+    "optax",
+    "rouge_score.rouge_scorer",
+    "scipy.stats",
+    "timm",
+    "torch.distributed.fsdp",
+    "torchvision",
+    "transformers.modeling_utils",
+    "transformers.tokenization_utils_tokenizers",
+)
+
+gc.set_threshold(100_000)  # At the usual 700, collections take a fifth of the time of importing torch.
+
+
+def note_needs():
+    for name in set(LARGE) & set(sys.modules):
+        Path(needs, name).touch()
+
+
+def import_needs():
+    if os.getpid() == server:
+        for need in Path(needs).iterdir():
+            import_module(need.name)
+        gc.freeze()
+
+
+if needs := os.environ.pop("RAMPUP_TEST_PRELOAD", None):  # What the ranks start in turn is left alone.
+    server = os.getpid()
+    os.environ["KERAS_BACKEND"] = "torch"
+    atexit.register(note_needs)
+    os.register_at_fork(before=import_needs)

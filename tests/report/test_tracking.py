@@ -29,11 +29,11 @@ def wandb_values(folder, kind):
     return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in found}
 
 
-def test_both_trackers_get_a_trainings_metrics(rampup_command, toys_file, tmp_path):
+def test_both_trackers_get_a_trainings_metrics(quick_command, toys_file, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     flags = ["--set=valid_rows=50", "--out=run", "--track=wandb", "--track=tensorboard", "--json"]
-    result = json.loads(rampup_command("train", f"{toys_file}:mlp", *flags).stdout)
+    result = json.loads(quick_command("train", f"{toys_file}:mlp", *flags).stdout)
     scalars = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("valid/accuracy")
     assert [(each.step, each.value) for each in scalars] == [
         (each["step"], pytest.approx(each["quality"])) for each in result["curve"]

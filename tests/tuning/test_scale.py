@@ -10,9 +10,11 @@ import subprocess
 import sys
 import time
 from functools import partial
+from statistics import mean
 
 import pytest
 import toys
+from snippets import blocks
 
 import rampup
 
@@ -21,19 +23,22 @@ pytestmark = pytest.mark.usefixtures("shared_launcher")
 
 @pytest.fixture(scope="module")
 def scaled(toys_file, tmp_path_factory):
-    """A search that is interrupted once its reference is done, and then resumed."""
-    out = tmp_path_factory.mktemp("scale") / "out"
-    command = [sys.executable, "-m", "rampup", "scale", f"{toys_file}:improvable", "--out", out, "--json"]
-    command += ["--ladder", "--devices", "2"]
+    """The manual's own command, interrupted once its reference is done, and then resumed."""
+    folder = tmp_path_factory.mktemp("scale")
+    (folder / "model.py").write_text(
+        f"import sys\nsys.path.append({str(toys_file.parent)!r})\nfrom toys import improvable as workload\n"
+    )
+    out = folder / "search"
+    command = [sys.executable, "-m", *blocks("scale", "sh")[0].splitlines()[0].split(), "--json", "--devices=2"]
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores Ctrl-C.
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as first:
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as first:
         while not any(out.glob("trials/probe-*")) and first.poll() is None:
             time.sleep(0.05)
         first.send_signal(signal.SIGINT)
         assert "Traceback" not in first.communicate()[1]
     assert not (out / "scale.json").exists()
     before = {path: path.stat().st_mtime_ns for path in out.glob("trials/reference-*/result.json")}
-    outcome = json.loads(subprocess.check_output([*command, "--resume"]))
+    outcome = json.loads(subprocess.check_output([*command, "--resume"], cwd=folder))
     return out, outcome, before
 
 
@@ -41,6 +46,8 @@ def test_it_ends_kept_on_seeds_that_the_search_never_used(scaled):
     _, outcome, _ = scaled
     assert outcome["verdict"] == "kept"
     assert outcome["speedup"]["low"] > 1
+    prototype, winner = (mean(trial["test"] for trial in outcome[stage]) for stage in ("reference", "confirmation"))
+    assert winner > 0.98 * prototype > 0.8
     assert outcome["speedup"]["winner_seconds"] <= max(trial["seconds"] for trial in outcome["confirmation"])
     searched, confirmed = ({trial["seed"] for trial in outcome[stage]} for stage in ("search", "confirmation"))
     assert len(confirmed) >= 3

@@ -23,14 +23,14 @@ def assert_as_in_torch(in_jax, in_torch):
     ("recipe", "layout"),
     [
         ({"warmup": 0.2, "decay": "cosine", "weight_decay": 0.01}, {}),
-        ({"optimizer": "sgd", "momentum": 0.9, "batch_size": 50, "decay": "linear", "grow_batch": 4}, {"devices": 3}),
+        ({"optimizer": "sgd", "momentum": 0.9, "batch_size": 51, "decay": "linear", "grow_batch": 4}, {"devices": 2}),
         (
             {"optimizer": "lamb", "form": "tokens", "clip_norm": 0.1},
             {"devices": 2, "micro_batch_size": 7, "strategy": "fsdp"},
         ),
         ({"lr": 0.03}, {"own": "adam"}),
     ],
-    ids=["one device", "three devices", "sharded and accumulated", "own optimizer"],
+    ids=["one device", "two devices", "sharded and accumulated", "own optimizer"],
 )
 def test_any_devices_give_the_weights_that_torch_gives_with_the_same_recipe(train, recipe, layout):
     assert_as_in_torch(train("jax:mlp", **recipe, **layout), train("mlp", rows=241, valid_rows=31, **recipe))
@@ -55,7 +55,7 @@ def plain_loop_with_batch_norm(splits, batches):
     return {"params.first": first.detach(), "params.last": last.detach(), "state": mean}, scored.mean().item()
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_batch_norm_sees_no_filler_in_a_short_batch_or_one_that_the_ranks_do_not_divide(train, devices):
     run = train("jax:normalized", devices=devices, eval_every=2)
     splits = {"train": toys.classes(23, 0, "float64"), "valid": toys.classes(13, 1, "float64")}
@@ -80,13 +80,13 @@ def test_a_dataset_is_read_for_training_alone(train, tmp_path):
     assert sorted(map(int, (tmp_path / "reads").read_text().split())) == list(range(12))
 
 
-def test_an_own_optimizer_is_recorded_as_own_and_gives_way_to_one_that_is_named(train):
+def test_an_own_optimizer_is_recorded_as_own_and_gives_way_to_one_that_is_named(baseline, train):
     own, named = (
         train("jax:mlp", own="sgd", momentum=0.9, epochs=1),
         train("jax:mlp", own="sgd", optimizer="adam", epochs=1),
     )
     assert (own["recipe"]["optimizer"], named["recipe"]["optimizer"]) == ("own", "adam")
-    plain = partial(train, "mlp", rows=241, valid_rows=31, epochs=1)
+    plain = partial(baseline, "mlp", rows=241, valid_rows=31, epochs=1)
     assert_as_in_torch(own, plain(optimizer="sgd", momentum=0.9))
     assert_as_in_torch(named, plain())
 
@@ -102,8 +102,8 @@ def test_fp16_skips_the_steps_that_overflow(train):
     assert result["metrics"]["valid"]["accuracy"] > 0.7
 
 
-def test_a_scalar_loss_trains_as_it_stands(train):
-    assert_as_in_torch(train("jax:mlp", form="scalar", epochs=1), train("mlp", rows=241, valid_rows=31, epochs=1))
+def test_a_scalar_loss_trains_as_it_stands(baseline, train):
+    assert_as_in_torch(train("jax:mlp", form="scalar", epochs=1), baseline("mlp", rows=241, valid_rows=31, epochs=1))
 
 
 def test_a_scalar_loss_is_not_cut_into_micro_batches(train):

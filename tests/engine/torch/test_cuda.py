@@ -97,17 +97,18 @@ def test_switches_that_were_set_in_torchs_newer_form_come_back_too(pretend):
     assert tf32_switches() == (False, True)
 
 
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({"compile": True}, {"mode": None}),
-        ({"cuda_graphs": True}, {"backend": "cudagraphs"}),
-        ({"compile": True, "cuda_graphs": True}, {"mode": "reduce-overhead"}),
-    ],
-)
-def test_compilation_and_graphs_combine(monkeypatch, settings, expected):
-    monkeypatch.setattr(torch, "compile", lambda function, **options: options)
-    assert objective._compiled(toys.cross_entropy, Recipe(**settings), GPU) == expected
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_the_compiler_captures_graphs_only_if_asked_to(cuda_graphs):
+    compiled = objective._compiled(toys.cross_entropy, Recipe(compile=True, cuda_graphs=cuda_graphs), GPU)
+    assert compiled.get_compiler_config()["triton.cudagraphs"] == cuda_graphs
+
+
+def test_graphs_without_the_compiler_trace_the_loss_and_keep_its_value():
+    model, batch = toys.network().double(), {name: torch.as_tensor(rows) for name, rows in toys.classes(5, 0).items()}
+    torch._dynamo.utils.counters.clear()
+    graphed = objective._compiled(toys.cross_entropy, Recipe(cuda_graphs=True), GPU)
+    assert_close(graphed(model, batch), toys.cross_entropy(model, batch))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.gpu

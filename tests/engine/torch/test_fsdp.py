@@ -23,10 +23,10 @@ def test_two_ranks_match_one_process(train, settings):
     assert_same(train("wide", rows=97, devices=2, strategy="fsdp", **settings), train("wide", rows=97, **settings))
 
 
-def test_checkpoints_pass_between_strategies_and_world_sizes(train, tmp_path):
+def test_checkpoints_pass_between_strategies_and_world_sizes(baseline, train, tmp_path):
     for steps, settings in ((2, {"devices": 2, "strategy": "fsdp"}), (4, {}), (7, {"devices": 3, "strategy": "fsdp"})):
         train("wide", out=tmp_path / "run", optimizer="lamb", max_steps=steps, **settings)
-    assert_same(train("wide", out=tmp_path / "run", optimizer="lamb", devices=2), train("wide", optimizer="lamb"))
+    assert_same(train("wide", out=tmp_path / "run", optimizer="lamb", devices=2), baseline("wide", optimizer="lamb"))
 
 
 def test_a_table_that_only_one_rank_uses_gets_its_own_gradient(train):
@@ -44,5 +44,5 @@ def test_row_sparse_tables_are_refused(train):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_two_gpus_match_one(train):
-    assert_same(train("wide", devices=2, strategy="fsdp", optimizer="lamb"), train("wide", optimizer="lamb"))
+def test_two_gpus_match_one(baseline, train):
+    assert_same(train("wide", devices=2, strategy="fsdp", optimizer="lamb"), baseline("wide", optimizer="lamb"))

@@ -4,13 +4,15 @@ from torch.testing import assert_close
 from rampup import InputError
 
 
-def test_a_thousand_periods_resume_inside_and_between_them_on_other_ranks(train, tmp_path):
-    for steps, devices in ((7, 2), (20, 3), (1501, 1)):
-        train("by_day", days=1000, out=tmp_path / "run", max_steps=steps, devices=devices)
-    resumed, unbroken = train("by_day", days=1000, out=tmp_path / "run"), train("by_day", days=1000)
+@pytest.mark.parametrize("days", [50, pytest.param(1000, marks=pytest.mark.slow)])
+def test_periods_resume_inside_and_between_them_on_other_ranks(train, tmp_path, days):
+    for steps, devices in ((7, 2), (20, 3), (days * 3 // 2, 1)):
+        train("by_day", days=days, out=tmp_path / "run", max_steps=steps, devices=devices)
+    resumed, unbroken = train("by_day", days=days, out=tmp_path / "run"), train("by_day", days=days)
     assert_close(resumed.weights, unbroken.weights, rtol=0, atol=1e-9)
-    assert [each["name"] for each in resumed["periods"]] == [f"day {day}" for day in range(1000)]
-    assert (resumed["metrics"], resumed["samples"]) == (unbroken["metrics"], 60_000)
+    assert [each["name"] for each in resumed["periods"]] == [f"day {day}" for day in range(days)]
+    assert resumed["metrics"] == unbroken["metrics"]
+    assert resumed["samples"] == 60 * days
 
 
 def test_periods_of_one_step_can_still_be_stopped(train, tmp_path):

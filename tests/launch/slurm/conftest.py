@@ -19,7 +19,7 @@ def configuration(folder):
         "ClusterName": "rampup",
         "SlurmctldHost": "login(127.0.0.1)",
         "SlurmUser": "root",
-        "AuthInfo": f"socket={folder}/munge,cred_expire=15",  # A requeued job is held for that long.
+        "AuthInfo": f"socket={folder}/munge,cred_expire=10",  # A requeued job is held for that long.
         "StateSaveLocation": folder,
         "SlurmdSpoolDir": f"{folder}/%n",
         "SlurmctldPidFile": f"{folder}/controller.pid",
@@ -89,4 +89,4 @@ def cluster(login_node, tmp_path):
         return login_node.run(*words, cwd=tmp_path, **options)
 
     yield run
-    login_node.run("scancel", "--me")
+    login_node.run("scancel", "--me", "--partition=batch")

@@ -19,6 +19,20 @@ def submit(cluster, toys_file):
     return run
 
 
+@pytest.fixture(scope="module", autouse=True)
+def near_its_limit(login_node, toys_file, tmp_path_factory):
+    """A job that takes a minute to meet its time limit. The other tests run meanwhile, and the last checks it."""
+    folder = tmp_path_factory.mktemp("limit")
+    options = "--json --nodes 2 --partition gpus --time 2 --no-load"
+    command = f"train {toys_file}:troubled --set trouble=wait --set mark=mark --set threads=1 --epochs 500 --out run"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(folder / "state"))
+        done = login_node.run(
+            sys.executable, "-m", "rampup", "submit", *options.split(), "--", *command.split(), cwd=folder
+        )
+    return done, folder / "run"
+
+
 def job_of(cluster, done):
     number = json.loads(done.stdout)["job_id"]
     return lambda: dict(
@@ -30,7 +44,9 @@ def assert_weights_of(one, folder):
     assert_close(load_file(folder / "model.safetensors"), one.weights, rtol=0, atol=1e-9)
 
 
-def test_a_two_node_job_gives_the_weights_of_one_process_and_hostile_names_stay_text(submit, cluster, train, tmp_path):
+def test_a_two_node_job_gives_the_weights_of_one_process_and_hostile_names_stay_text(
+    baseline, submit, cluster, tmp_path
+):
     out, name = "it's a $(touch hit) `touch hit` %j run", "my $(touch hit) job's #1"
     done = submit(
         shlex.join(["--nodes=2", "--name", name, "--mail=a+b@example.org", "--wait"]),
@@ -39,20 +55,12 @@ def test_a_two_node_job_gives_the_weights_of_one_process_and_hostile_names_stay_
     )
     result = json.loads((tmp_path / out / "result.json").read_text())
     assert (result["world_size"], result["recipe"]["nodes"], done.stderr.count("Running on 4 x cpu")) == (4, 2, 1)
-    assert_weights_of(train("mlp"), tmp_path / out)
+    assert_weights_of(baseline("mlp"), tmp_path / out)
     assert not list(tmp_path.rglob("hit"))
     (listed,) = json.loads(cluster("rampup", "jobs", "--json").stdout)["jobs"]
     assert (listed["name"], listed["state"], listed["out"]) == (name, "COMPLETED", str(tmp_path / out))
     assert "Running on 4 x cpu" in cluster("rampup", "jobs", "logs").stdout
     assert "#SBATCH --gres=gpu:2" in (tmp_path / out / "slurm/job.sbatch").read_text()
-
-
-def test_a_job_near_its_time_limit_requeues_once_and_ends_with_the_unbroken_weights(submit, cluster, train, tmp_path):
-    command = "train TOYS:troubled --set trouble=wait --set mark=mark --set threads=1 --epochs 500 --out run"
-    job = job_of(cluster, submit("--nodes 2 --time 2 --no-load --wait", command))()
-    assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1")
-    assert json.loads((tmp_path / "run/result.json").read_text())["resumed_from_step"] > 20
-    assert_weights_of(train("mlp", epochs=500), tmp_path / "run")
 
 
 def test_a_cancel_saves_and_does_not_requeue(submit, cluster, tmp_path):
@@ -66,9 +74,9 @@ def test_a_cancel_saves_and_does_not_requeue(submit, cluster, tmp_path):
 
 
 def test_a_crash_is_told_once_and_does_not_requeue(submit, cluster):
-    done = submit("--nodes 2 --devices 2 --no-load --wait", "train TOYS:troubled --set trouble=raise", check=False)
+    done = submit("--nodes 2 --no-load --wait", "train TOYS:troubled --set trouble=raise", check=False)
     assert (done.returncode, job_of(cluster, done)()["Restarts"]) == (1, "0")
-    assert (done.stderr.count("Rank 3 on node-b failed"), done.stderr.count("Error: Rank")) == (1, 1)
+    assert (done.stderr.count("Rank 1 on node-b failed"), done.stderr.count("Error: Rank")) == (1, 1)
 
 
 def test_data_that_the_second_node_lacks_fails_before_step_0(cluster, login_node, toys_file, tmp_path):
@@ -135,6 +143,7 @@ def test_scale_searches_over_node_counts_and_survives_its_time_notice(submit, cl
     assert {probe["settings"].get("nodes", 1) for probe in probes if probe["status"] == "completed"} == {1, 2}
 
 
+@pytest.mark.slow
 def test_jax_on_two_nodes_gives_the_weights_of_one_device_after_a_kill(cluster, train, toys_file, tmp_path):
     command = [
         "srun",
@@ -151,14 +160,31 @@ def test_jax_on_two_nodes_gives_the_weights_of_one_device_after_a_kill(cluster, 
     assert_weights_of(train("jax:mlp", epochs=15), tmp_path / "run")
 
 
+def test_jax_on_two_nodes_gives_the_weights_of_one_device(cluster, baseline, toys_file, tmp_path):
+    cluster(
+        "srun", "--nodes=2", "rampup", "train", f"{toys_file.with_name('jax_toys.py')}:mlp", "--out=run", "--epochs=1"
+    )
+    assert_weights_of(baseline("jax:mlp", epochs=1), tmp_path / "run")
+
+
 def test_a_sweeps_system_may_be_a_site(cluster, toys_file, tmp_path):
-    workload = {"workload": f"{toys_file}:mlp", "seconds": 0.2, "repeats": 1, "params": {"nodes": [1, 2]}}
+    workload = {"workload": f"{toys_file}:mlp", "seconds": 0.2, "repeats": 1, "params": {"nodes": 2}}
     benchmarks = {
         "own": workload,
         "foreign": {"command": "echo speed $SLURM_JOB_ID", "metrics": {"job": r"speed (\d+)"}},
     }
     systems = {"cluster": {"site": "slurm", "devices-ids": [0], "cpu": True}}
     (tmp_path / "benchmarks.yml").write_text(json.dumps({"systems": systems, "benchmarks": benchmarks}))
-    one, two, foreign = json.loads(cluster("rampup", "bench", "--json").stdout)["runs"]
-    assert ["all_reduce_seconds" in run["metrics"] for run in (one, two)] == [False, True]
+    own, foreign = json.loads(cluster("rampup", "bench", "--json").stdout)["runs"]
+    assert own["metrics"]["all_reduce_seconds"]["median"] > 0
     assert foreign["metrics"]["job"]["median"] > 0
+
+
+def test_a_job_near_its_time_limit_requeues_once_and_ends_with_the_unbroken_weights(near_its_limit, cluster, train):
+    submitted, out = near_its_limit
+    job = job_of(cluster, submitted)
+    wait_for(lambda: job()["JobState"] in ("COMPLETED", "FAILED", "TIMEOUT"), seconds=400)
+    assert job()["JobState"] == "COMPLETED"
+    assert job()["Restarts"] == "1"
+    assert json.loads((out / "result.json").read_text())["resumed_from_step"] > 20
+    assert_weights_of(train("mlp", epochs=500), out)

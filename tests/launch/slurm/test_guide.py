@@ -5,9 +5,11 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from snippets import PAGES, blocks, commands, needs_a_cluster
 
 
+@pytest.mark.slow  # Each launcher also has a quicker test of its own.
 def test_the_documented_commands_run(cluster, login_node, tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(blocks("README", "python")[0])
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")

@@ -249,9 +249,8 @@ def test_fixed_shards_resume_at_another_batch_size(count, shards, before, after,
     assert sorted(rows) == list(range(count))
 
 
-def test_a_ddp_job_of_three_processes_finishes_on_uneven_files(tmp_path):
+def test_a_ddp_job_of_three_processes_finishes_on_uneven_files(rampup_command):
     example = Path(__file__).parents[3] / "examples" / "own_loop.py"
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    done = subprocess.run([*command, "--nproc-per-node=3", example], capture_output=True, text=True, timeout=300)
+    done = rampup_command("run", "--devices=3", "--", example)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("4,200 rows in 66 steps") == 2
