@@ -13,7 +13,7 @@ from pathlib import Path
 from measuring import data
 
 import rampup
-from rampup.engine.training import checkpoint_files, checkpoints
+from rampup.engine.training import checkpoints
 from rampup.faults import heartbeat
 from rampup.faults.heartbeat import Beat, read_beats
 from rampup.runs.folder import RunFolder
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     set_limit = heartbeat.Heartbeat.set_limit
     heartbeat.Heartbeat.set_limit = lambda self, limit: heartbeats.append(self) or set_limit(self, limit)
     clock(checkpoints.Checkpointer, "save", "copying checkpoints")
-    clock(checkpoint_files.CheckpointWriter, "_write", "writing checkpoints")
+    clock(checkpoints, "_write", "writing checkpoints")
     clock(heartbeat.Heartbeat, "_beat", "heartbeats")
     clock(Beat, "write", "heartbeats")
     workload = rampup.Workload(**vars(ncf.workload(data("ml-1m-ncf"))) | {"valid": None, "test": None})

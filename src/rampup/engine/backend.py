@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from rampup.engine.scalars import Scalar
@@ -12,6 +13,8 @@ from rampup.loader.order import Span
 from rampup.recipe import Recipe
 from rampup.recipe.schedule import Step
 from rampup.workload import Pooled
+
+_GROWTH_INTERVAL = 2000  # as in torch's GradScaler
 
 
 class Sum(NamedTuple):
@@ -46,11 +49,32 @@ class Tally(NamedTuple):
     loss: Sum  # since the last tally
     own_seconds: float  # a sample of the part of a step in which this rank waits for no other
     gradient_norm: float | None  # of the last step, in a back end that was opened for `check`
-    skipped_steps: int  # in the whole run
+
+
+@dataclass
+class LossScale:
+    """Keeps fp16 gradients in range: halves after an overflow, and doubles after a long time without one."""
+
+    value: float = 2.0**16
+    good_steps: int = 0
+    overflows_in_a_row: int = 0
+
+    def accepts(self, norm: float) -> bool:
+        """Whether the gradients are finite. They are already summed, so all ranks reach the same answer."""
+        if math.isfinite(norm):
+            self.good_steps, self.overflows_in_a_row = self.good_steps + 1, 0
+            if self.good_steps % _GROWTH_INTERVAL == 0:
+                self.value *= 2
+            return True
+        self.value, self.good_steps, self.overflows_in_a_row = self.value / 2, 0, self.overflows_in_a_row + 1
+        return False
 
 
 class State(Protocol):
     """The weights and all else that a resume needs."""
+
+    loss_scale: LossScale | None
+    skipped_steps: int  # in the whole run, up to the last tally
 
     def weights(self) -> dict[str, Any]:
         """Copies this rank's part of the weights: all of them, unless they are sharded.
@@ -65,7 +89,7 @@ class State(Protocol):
         """Takes either kind."""
 
     def checkpoint(self) -> dict[str, Any]:
-        """Gives the weights, the optimizer and the rest. It is no copy, so the next step changes it."""
+        """Gives the weights and what else only this framework has. It is no copy, so the next step changes it."""
 
     def load_checkpoint(self, saved: dict[str, Any]) -> None: ...
 
@@ -78,10 +102,6 @@ class Backend(Protocol):
 
     @property
     def state(self) -> State: ...
-
-    @property
-    def overflowing(self) -> bool:
-        """Whether fp16 has overflowed for so many steps in a row that no loss scale will help."""
 
     def describe(self) -> Built: ...
 

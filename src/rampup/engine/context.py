@@ -72,11 +72,8 @@ class RunContext:
     def steps(self, samples: int = 0, steps: int = 0) -> Iterator[Step]:
         return plan_steps(self.recipe, len(self.feeds["train"]), self.workload.schedule, samples, steps)
 
-    def count_steps(self, samples: int | None = None) -> int:
-        """For the first `samples` samples, or for the whole run."""
+    def count_steps(self) -> int:
         rows = len(self.feeds["train"])
-        if samples is not None:
-            return count_steps(self.recipe, rows, samples)
         whole = count_steps(self.recipe, rows, total_samples(self.recipe, rows))
         return min(whole, self.recipe.max_steps or whole)
 
@@ -121,15 +118,8 @@ class RunContext:
         return min(rows, micro * self.world.size) if micro else rows
 
 
-def open_run(
-    spec: RunSpec,
-    folder: RunFolder,
-    world: World,
-    workload: Workload,
-    recipe: Recipe,
-    heartbeat: Heartbeat,
-    ranks: Ranks,
-) -> RunContext:
+def open_splits(spec: RunSpec, world: World, workload: Workload, recipe: Recipe) -> dict[str, Feed]:
+    """Opens a run's feeds, and refuses a recipe that does not fit the workload."""
     feeds = _open_feeds(workload, world, spec.seed, recipe.workers)
     for name in ("target", "patience"):
         if getattr(recipe, name) is not None and "valid" not in feeds:
@@ -141,7 +131,7 @@ def open_run(
         )
     if spec.hold_back and "valid" in feeds and "test" not in feeds:
         feeds["valid"], feeds["test"] = _halves(feeds["valid"])
-    return RunContext(spec, folder, world, workload, recipe, feeds, heartbeat, ranks)
+    return feeds
 
 
 def _open_feeds(workload: Workload, world: World, seed: int, workers: int) -> dict[str, Feed]:

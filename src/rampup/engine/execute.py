@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from rampup.distributed.collectives import Store, joined
-from rampup.engine.context import open_run
+from rampup.engine.context import RunContext, open_splits
 from rampup.engine.hardware import choose_precision, pick_device, seed_all
 from rampup.engine.identity import identity_as_loaded
 from rampup.engine.identity.configuration import watching_files
@@ -71,7 +71,8 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
         framework = framework_of(workload)
         with joined(world, framework.collective_device(world), store) as ranks, framework.joined(world, ranks):
             recipe = recipe.replace(precision=choose_precision(recipe.precision, framework.machine(), spec.native))
-            run = open_run(spec, folder, world, workload, recipe, heartbeat, ranks)
+            feeds = open_splits(spec, world, workload, recipe)
+            run = RunContext(spec, folder, world, workload, recipe, feeds, heartbeat, ranks)
             if len(set(ranks.gather(run.fingerprint()))) > 1:
                 raise InputError("The ranks built different data. Seed whatever makes or splits the workload's rows.")
             if spec.kind != "trace":  # A check is never reused.
@@ -80,4 +81,7 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
             if spec.auto_batch:
                 choice = choose_batch(run)
                 run = dataclasses.replace(run.with_recipe(recipe.replace(**choice.settings)), notes=choice.explanation)
-            return _KINDS[spec.kind](run)
+            result = _KINDS[spec.kind](run)
+            if world.rank == 0 and spec.kind != "train":  # Training stores its result before it removes checkpoints.
+                result.write(folder.result)
+            return result

@@ -101,10 +101,6 @@ def device_memory_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
-def free_memory_bytes() -> int:
-    return psutil.virtual_memory().available
-
-
 def describe_machine() -> Machine:
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.device_count() else CPU
     versions = {"rampup": version("rampup"), "torch": str(torch.__version__), "python": platform.python_version()}

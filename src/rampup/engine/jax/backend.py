@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rampup.engine import hardware
-from rampup.engine.backend import Built, Measure, Sum, Tally
+from rampup.engine.backend import Built, LossScale, Measure, Sum, Tally
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metrics
 from rampup.engine.jax import trees
@@ -27,7 +27,6 @@ from rampup.engine.jax.filler import Padded
 from rampup.engine.jax.mixed_precision import HALF_TYPES, matmul_precision
 from rampup.engine.jax.optimizers import build_optimizer, follows_steps, recipe_as_run
 from rampup.engine.jax.step import Carried, Controls, Stepper, loss_and_weight, losses_and_state, total_and_weight
-from rampup.engine.loss_scale import LossScale
 from rampup.engine.throwaway_fork import run_aside
 from rampup.engine.timing import matmul_flops_per_second, matmul_size
 from rampup.errors import InputError
@@ -109,10 +108,6 @@ class JaxBackend:
         if self.recipe.micro_batch_size and self.recipe.micro_batch_size * self._mesh.size < largest:
             self._stepper.require_splittable(*self.state.model(), self._sample.batch)
 
-    @property
-    def overflowing(self) -> bool:
-        return self.state.loss_scale is not None and self.state.loss_scale.hopeless
-
     def describe(self) -> Built:
         count = sum(int(leaf.size) for leaf in jax.tree.leaves(self.state.carried.params))
         return Built(self.recipe, self._shapes, count, dense_parameters=count, tunable=[], notes=self._notes())
@@ -192,12 +187,8 @@ class JaxBackend:
         total, weight, skipped = np.asarray(sums).tolist()
         state.carried = state.carried._replace(tally=trees.placed(np.zeros(3, sums.dtype), sums.sharding))
         state.skipped_steps += int(skipped)
-        return Tally(
-            loss=self._reported(total, weight),
-            own_seconds=self._take_data_seconds(),
-            gradient_norm=None if self._norm is None else float(self._norm),
-            skipped_steps=state.skipped_steps,
-        )
+        gradient_norm = None if self._norm is None else float(self._norm)
+        return Tally(self._reported(total, weight), self._take_data_seconds(), gradient_norm)
 
     def _reported(self, total: Any, weight: Any) -> Sum:
         return Sum(0, 0) if self._run.world.rank else Sum(float(total), float(weight))

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from rampup.engine.backend import LossScale
 from rampup.engine.jax import trees
 from rampup.engine.jax.step import Carried
-from rampup.engine.loss_scale import LossScale
 
 
 @dataclasses.dataclass
@@ -35,19 +35,11 @@ class JaxState:
         self.carried = self.carried._replace(**trees.restored(self.tree(), weights))
 
     def checkpoint(self) -> dict[str, Any]:
-        return {
-            "weights": trees.named(self.tree()),
-            "optimizer": trees.named(self.carried.optimizer),
-            "loss_scale": dataclasses.asdict(self.loss_scale) if self.loss_scale else None,
-            "skipped_steps": self.skipped_steps,
-        }
+        return {"weights": trees.named(self.tree()), "optimizer": trees.named(self.carried.optimizer)}
 
     def load_checkpoint(self, saved: dict[str, Any]) -> None:
         self.load_weights(saved["weights"])
         self.carried = self.carried._replace(optimizer=trees.restored(self.carried.optimizer, saved["optimizer"]))
-        if self.loss_scale and saved["loss_scale"]:
-            self.loss_scale = LossScale(**saved["loss_scale"])
-        self.skipped_steps = saved["skipped_steps"]
 
     def on_host(self, tree: Any) -> Any:
         if isinstance(tree, dict):  # `jax.tree.map` would sort it.

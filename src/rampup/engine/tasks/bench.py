@@ -43,10 +43,7 @@ def benchmark(run: RunContext) -> Timing:
             metrics |= _shares_of_a_step(run, backend, steps, len(single))
     machine = framework_of(run.workload).machine()
     label, identity = run.workload.data_label, identity_of(asked, backend)
-    timing = Timing(identity=identity, metrics=metrics, window=window, machine=machine, data_label=label)
-    if run.world.rank == 0:
-        timing.write(run.folder.result)
-    return timing
+    return Timing(identity=identity, metrics=metrics, window=window, machine=machine, data_label=label)
 
 
 def _without_updates(run: RunContext, backend: Backend) -> Generator[Step, None, None]:

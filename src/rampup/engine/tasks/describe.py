@@ -15,7 +15,7 @@ def describe(run: RunContext) -> Description:
     built = backend.describe()
     untrained = [_untrained_scores(run, seed) for seed in run.spec.untrained_seeds if "test" in run.feeds]
     quality_measure = next(iter(untrained[0])) if untrained else None
-    description = Description(
+    return Description(
         identity=identity_of(run, backend),
         recipe=built.recipe,
         rows=run.rows,
@@ -36,9 +36,6 @@ def describe(run: RunContext) -> Description:
         untrained=[next(iter(scores.values())) for scores in untrained],
         machine=framework_of(run.workload).machine(),
     )
-    if run.world.rank == 0:
-        description.write(run.folder.result)
-    return description
 
 
 def _untrained_scores(run: RunContext, seed: int) -> dict[str, float]:

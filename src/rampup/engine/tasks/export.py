@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from rampup.engine.context import RunContext
-from rampup.engine.tasks.trained_model import open_trained
+from rampup.engine.training.resume import open_trained
 from rampup.errors import InputError, RunError
 from rampup.runs.files import write_text, writing
 from rampup.runs.results import Exported
@@ -33,5 +33,4 @@ def export(run: RunContext) -> Exported:
                 f"The {name} model differs from the trained one by {difference:.2g} of its output, over the "
                 f"{_TOLERANCE:g} allowed. Look for random draws, or for branches on the batch's size or values."
             )
-    result.write(run.folder.result)
     return result

@@ -12,7 +12,7 @@ from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import joined
 from rampup.engine.opening import framework_of
-from rampup.engine.tasks.trained_model import open_trained
+from rampup.engine.training.resume import open_trained
 from rampup.errors import InputError
 from rampup.faults.exceptions import blaming_the_workload
 from rampup.faults.heartbeat import EVALUATING
@@ -33,9 +33,7 @@ def predict(run: RunContext) -> Predictions:
     with closing(batches):
         if run.world.rank:
             return Predictions(rows=sum(len(batch["row"]) for batch in batches), columns=[], origin=origin)
-        result = Predictions(rows=len(feed), columns=write_table(Path(run.spec.into or ""), batches), origin=origin)
-    result.write(run.folder.result)
-    return result
+        return Predictions(rows=len(feed), columns=write_table(Path(run.spec.into or ""), batches), origin=origin)
 
 
 def _feed(run: RunContext) -> tuple[Feed, str]:

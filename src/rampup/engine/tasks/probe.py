@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+import psutil
+
 from rampup.engine.context import RunContext
-from rampup.engine.hardware import free_memory_bytes, pick_device, reset_peak_memory
+from rampup.engine.hardware import pick_device, reset_peak_memory
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
 from rampup.engine.timing import IDLING, WARM_STEPS, time_steps
 from rampup.engine.training.loop import take_steps
@@ -88,4 +90,4 @@ def _large_enough(run: RunContext, measurements: list[Measurement]) -> bool:
         return False  # Ranks could disagree. The planner asks them only for shares that one device has held.
     slow = last.settings["batch_size"] / last.samples_per_second > _SLOW_STEP_SECONDS
     growth = last.peak_memory_bytes - measurements[0].peak_memory_bytes
-    return slow or (pick_device(run.world).type == "cpu" and 4 * growth > free_memory_bytes())
+    return slow or (pick_device(run.world).type == "cpu" and 4 * growth > psutil.virtual_memory().available)

@@ -32,12 +32,10 @@ def trace(run: RunContext) -> Trace:
             if not math.isfinite(total):
                 break
     metrics = evaluate(run, backend, "valid", quality_metrics(run.workload)) if "valid" in run.feeds else {}
-    result = Trace(row_checksums=rows, losses=losses, gradient_norms=norms, metrics=metrics)
     final = backend.state.on_host(backend.state.weights())
     if run.world.rank == 0:
         save_weights(run.folder.model, _updates(initial, final))
-        result.write(run.folder.result)
-    return result
+    return Trace(row_checksums=rows, losses=losses, gradient_norms=norms, metrics=metrics)
 
 
 def _updates(initial: dict[str, Any], final: dict[str, Any]) -> dict[str, Any]:

@@ -111,10 +111,6 @@ class TorchBackend:
         """The first step may tune or connect for long. A loss that is watched in it is compiled in the second."""
         return self._steps_taken >= (2 if self._compiles else 1)
 
-    @property
-    def overflowing(self) -> bool:
-        return self.state.loss_scale is not None and self.state.loss_scale.hopeless
-
     def describe(self) -> Built:
         parameters = [each for each in self._parameters if not is_lazy(each)]
         trained = sum(each.numel() for each in parameters if each.requires_grad)
@@ -295,12 +291,8 @@ class TorchBackend:
         own_seconds = own.data_seconds / max(1, own.steps)
         if not self.run.sharded:  # Under FSDP the forward pass waits for the other ranks' weights.
             own_seconds += own.forward_seconds
-        return Tally(
-            loss=Sum(total, float(sum(weight for _, weight in losses))),
-            own_seconds=own_seconds,
-            gradient_norm=self._gradient_norm,
-            skipped_steps=self.state.skipped_steps,
-        )
+        loss = Sum(total, float(sum(weight for _, weight in losses)))
+        return Tally(loss, own_seconds, self._gradient_norm)
 
     @contextmanager
     def evaluating(self) -> Iterator[Measure]:

@@ -1,14 +1,13 @@
 """The weights and the checkpoints of the PyTorch back end."""
 
-import dataclasses
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rampup.engine.backend import LossScale
 from rampup.engine.context import RunContext
-from rampup.engine.loss_scale import LossScale
 from rampup.engine.torch import fsdp
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.optimizers import Rates
@@ -56,8 +55,6 @@ class TorchState:
             "optimizer": self._optimizer.state_dict(),
             "rates": self._rates.state(),
             "generators": generator_states(),
-            "loss_scale": dataclasses.asdict(self.loss_scale) if self.loss_scale else None,
-            "skipped_steps": self.skipped_steps,
         }
 
     def load_checkpoint(self, saved: dict[str, Any]) -> None:
@@ -66,9 +63,6 @@ class TorchState:
         self._rates.resume(saved.get("rates"))
         if "generators" in saved:
             load_generators(saved["generators"])
-        if self.loss_scale and saved["loss_scale"]:
-            self.loss_scale = LossScale(**saved["loss_scale"])
-        self.skipped_steps = saved["skipped_steps"]
 
     def on_host(self, tree: Any) -> Any:
         def copy(tensor: Tensor) -> Tensor | None:

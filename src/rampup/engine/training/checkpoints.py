@@ -1,21 +1,45 @@
-"""The hook that saves a checkpoint from time to time."""
+"""The hook that saves checkpoints. Each is one file, whose name holds its step and the checksum of its bytes."""
 
-from dataclasses import dataclass
+import re
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
-from rampup.engine.training.checkpoint_files import CheckpointWriter
+from rampup.engine.backend import Backend
+from rampup.engine.context import RunContext
+from rampup.engine.identity import identity_of
+from rampup.engine.identity.content import data_digests
+from rampup.engine.storage import save_tree
 from rampup.engine.training.loop import Stretch, Training
-from rampup.engine.training.resume import checkpoint_of
+from rampup.engine.training.progress import Progress
+from rampup.errors import InputError
 from rampup.faults.heartbeat import SAVING
+from rampup.runs.files import writing
+from rampup.runs.folder import RunFolder
+from rampup.runs.identity import Identity
+from rampup.runs.results import Evaluation, PeriodScore
+
+RECORDS = {"curve": Evaluation, "periods": PeriodScore}  # the lists in `Progress` that are stored as dicts
+
+_KEPT = 3
+_CHUNK_BYTES = 2**24
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpointer:
-    writer: CheckpointWriter
+    """Writes in a thread, so that training pauses only for a copy of the state."""
+
+    thread: ThreadPoolExecutor
+    _pending: Future[None] | None = None
 
     def when_due(self, training: Training, stretch: Stretch) -> None:
         """Saves once `checkpoint_seconds` have passed, unless the last checkpoint is still being written."""
         run, progress = training.run, training.progress
-        is_writing = self.writer.busy  # Asked at every sync, so that a failed write ends the run at once.
+        if self._pending and self._pending.done():
+            self.wait()  # A failed write ends the run at once.
+        is_writing = self._pending is not None
         if progress.seconds - progress.saved_at > run.recipe.checkpoint_seconds and not any(run.gather(is_writing)):
             self.save(training)
             training.sync()
@@ -25,7 +49,70 @@ class Checkpointer:
         run, backend, progress = training.run, training.backend, training.progress
         progress.saved_at = progress.seconds
         run.heartbeat.mark(SAVING, excused=True)
-        self.writer.wait()  # Or two copies would be held at once.
-        tree = backend.state.on_host(checkpoint_of(run, backend, progress))
+        self.wait()  # Or two copies would be held at once.
+        tree = backend.state.on_host(_checkpoint_of(run, backend, progress))
         if run.world.rank == 0:
-            self.writer.start(progress.steps, tree)
+            self._pending = self.thread.submit(_write, run.folder, progress.steps, tree)
+
+    def wait(self) -> None:
+        """Raises the error, if the last write ended with one."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+
+def _checkpoint_of(run: RunContext, backend: Backend, progress: Progress) -> dict[str, Any]:
+    """All that a resume needs."""
+    layout, state = run.feeds["train"].layout, backend.state
+    records = {name: [each.model_dump() for each in getattr(progress, name)] for name in RECORDS}
+    loss_scale = asdict(state.loss_scale) if state.loss_scale else None
+    return {
+        "identity": in_this_period(identity_of(run, backend), run).model_dump_json(),
+        "layout": layout and layout._asdict(),
+        "progress": vars(progress) | records,
+        "backend": state.checkpoint() | {"loss_scale": loss_scale, "skipped_steps": state.skipped_steps},
+    }
+
+
+def in_this_period(identity: Identity, run: RunContext) -> Identity:
+    """With the data of the period that the run is in, if it has periods. Only rank 0 reads it."""
+    if not run.workload.periods or run.world.rank:
+        return identity
+    return identity.model_copy(update=data_digests(run))
+
+
+def _write(folder: RunFolder, step: int, tree: Any) -> None:
+    with writing(folder.checkpoints):
+        folder.checkpoints.mkdir(exist_ok=True)
+        for abandoned in folder.checkpoints.glob(".*unnamed*"):
+            abandoned.unlink()
+        unnamed = folder.checkpoints / ".unnamed"
+        save_tree(unnamed, tree)
+        unnamed.replace(folder.checkpoints / f"step-{step:09}-{_checksum(unnamed)}.safetensors")
+        for old in folder.saved_checkpoints()[:-_KEPT]:
+            old.unlink()
+
+
+def newest_sound(folder: RunFolder) -> tuple[Path | None, list[str]]:
+    """The newest checkpoint that matches its checksum, and a note on each newer one, which is set aside."""
+    saved = folder.saved_checkpoints()
+    sound = next((path for path in reversed(saved) if re.search(rf"-{_checksum(path)}\.", path.name)), None)
+    if saved and sound is None:
+        raise InputError(
+            f"Every checkpoint in {folder.checkpoints} is damaged. Restore one, or remove them to start from step 0."
+        )
+    damaged = saved[saved.index(sound) + 1 :] if sound else []
+    for path in damaged:
+        path.replace(path.with_suffix(".damaged"))
+    return sound, [f"The checkpoint {path.name} is damaged, so an earlier one is used." for path in damaged]
+
+
+def _checksum(path: Path) -> str:
+    value = 0
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                value = zlib.crc32(chunk, value)
+    except OSError:
+        return "unreadable"
+    return f"{value:08x}"

@@ -1,35 +1,29 @@
 """Hooks that write a run's progress and its warnings to its events."""
 
 from rampup.engine.training import curve_warnings
-from rampup.engine.training.loop import Hook, Stretch, Training
+from rampup.engine.training.loop import Stretch, Training
 from rampup.faults.stragglers import StragglerWatch
 from rampup.recipe import Recipe
 
 
-def log_progress(recipe: Recipe) -> Hook:
-    """Makes the hook that records each stretch. `recipe` is as it really runs."""
-
-    def hook(training: Training, stretch: Stretch) -> None:
-        run, progress = training.run, training.progress
-        run.record(
-            "train",
-            step=progress.steps,
-            samples=progress.earlier_samples + progress.samples,
-            progress=run.progress(progress.samples / training.total_samples),
-            seconds=progress.seconds,
-            loss=stretch.loss.mean if stretch.loss.weight else None,
-            lr=recipe.peak_lr * stretch.last.lr_factor,
-            samples_per_second=stretch.samples / stretch.seconds,
-        )
-
-    return hook
+def log_progress(recipe: Recipe, training: Training, stretch: Stretch) -> None:
+    """Records the stretch. `recipe` is as it really runs."""
+    run, progress = training.run, training.progress
+    run.record(
+        "train",
+        step=progress.steps,
+        samples=progress.earlier_samples + progress.samples,
+        progress=run.progress(progress.samples / training.total_samples),
+        seconds=progress.seconds,
+        loss=stretch.loss.mean if stretch.loss.weight else None,
+        lr=recipe.peak_lr * stretch.last.lr_factor,
+        samples_per_second=stretch.samples / stretch.seconds,
+    )
 
 
-def warn_of_stragglers(watch: StragglerWatch) -> Hook:
-    def hook(training: Training, stretch: Stretch) -> None:
+def warn_of_stragglers(watch: StragglerWatch, training: Training, stretch: Stretch) -> None:
+    if training.run.world.size > 1:
         _warn(training, watch.observe(stretch.tally.own_seconds, stretch.seconds / stretch.steps))
-
-    return hook
 
 
 def warn_of_the_curve(training: Training, stretch: Stretch) -> None:

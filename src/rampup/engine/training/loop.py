@@ -21,6 +21,7 @@ Ending = Literal[
 ]
 
 _SECONDS_BETWEEN_SYNCS = 0.25  # Often enough for a progress bar and a prompt stop, and too seldom to cost time.
+_HOPELESS_OVERFLOWS = 32  # which take the first loss scale from 2**16 to 2**-16
 
 
 class Training:
@@ -37,6 +38,12 @@ class Training:
     @property
     def is_at_the_end(self) -> bool:
         return self.progress.samples == self.total_samples
+
+    @property
+    def overflowing(self) -> bool:
+        """Whether fp16 has overflowed for so many steps in a row that no loss scale will help."""
+        scale = self.backend.state.loss_scale
+        return scale is not None and scale.overflows_in_a_row >= _HOPELESS_OVERFLOWS
 
     def sync(self, *values: float) -> list[float]:
         """Sets the clock to the mean of the ranks' clocks, and returns `values` summed over the ranks."""
@@ -82,7 +89,7 @@ def _stretches(training: Training) -> Generator[Stretch, None, None]:
     with closing(take_steps(training.run, backend, progress.samples, progress.steps)) as steps:
         for step in steps:
             count = step.number - progress.steps
-            if count < stride and not (step.evaluate or backend.overflowing):
+            if count < stride and not (step.evaluate or training.overflowing):
                 continue
             tally, began = backend.tally(), progress.seconds
             loss = Sum(*training.sync(*tally.loss))

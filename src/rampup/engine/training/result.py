@@ -18,14 +18,14 @@ COMPLETE = ("epochs", "target", "patience", "max_steps")
 
 def result_of(training: Training, ending: Ending, resumed_from_step: int | None) -> Result:
     run, backend, progress = training.run, training.backend, training.progress
-    tally = backend.tally()
+    backend.tally()
     outcome: dict[str, Any]
     if ending in COMPLETE:
         outcome = {"status": "completed", "stopped_by": ending, "metrics": _final_scores(run, backend, progress)}
     else:
         outcome = {
             "status": "interrupted" if ending == "preempted" else ending,
-            "message": _why(ending, progress, backend.overflowing),
+            "message": _why(ending, progress, training.overflowing),
         }
     direction = run.workload.direction_of(progress.quality_measure)
     warnings = final_warnings(progress.warnings, progress.curve, progress.first_loss, direction)
@@ -45,7 +45,7 @@ def result_of(training: Training, ending: Ending, resumed_from_step: int | None)
         samples=samples,
         samples_per_second=samples / progress.train_seconds,
         steps=progress.steps,
-        skipped_steps=tally.skipped_steps,
+        skipped_steps=backend.state.skipped_steps,
         resumed_from_step=resumed_from_step,
         world_size=run.world.size,
         peak_memory_bytes=peak_memory_bytes(run, backend),

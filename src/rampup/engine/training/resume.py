@@ -1,22 +1,23 @@
-"""What a run's folder holds from an earlier attempt, once it is known to be the same work."""
+"""Taking up a stored result, checkpoint or model, once it is known to be of the same work."""
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
-from rampup.engine.backend import Backend
+from rampup.engine.backend import Backend, LossScale, State
 from rampup.engine.context import RunContext
 from rampup.engine.identity import identity_of
-from rampup.engine.identity.content import data_digests
-from rampup.engine.storage import load_tree
-from rampup.engine.training.checkpoint_files import newest_sound
+from rampup.engine.opening import open_backend
+from rampup.engine.storage import load_tree, load_weights
+from rampup.engine.training.checkpoints import RECORDS, in_this_period, newest_sound
 from rampup.engine.training.progress import Progress
 from rampup.errors import InputError
 from rampup.loader.lanes import Layout
+from rampup.recipe.schedule import count_steps
+from rampup.runs.folder import RunFolder
 from rampup.runs.identity import Identity, difference
-from rampup.runs.results import Evaluation, PeriodScore, Result
-
-_RECORDS = {"curve": Evaluation, "periods": PeriodScore}
+from rampup.runs.results import Result
 
 
 def earlier_result(run: RunContext, backend: Backend) -> Result | None:
@@ -25,18 +26,6 @@ def earlier_result(run: RunContext, backend: Backend) -> Result | None:
     if result:
         _require_same(result.identity, run.after_periods(len(result.periods)), backend)
     return result
-
-
-def checkpoint_of(run: RunContext, backend: Backend, progress: Progress) -> dict[str, Any]:
-    """All that `restore` needs."""
-    layout = run.feeds["train"].layout
-    records = {name: [each.model_dump() for each in getattr(progress, name)] for name in _RECORDS}
-    return {
-        "identity": _in_this_period(identity_of(run, backend), run).model_dump_json(),
-        "layout": layout and layout._asdict(),
-        "progress": vars(progress) | records,
-        "backend": backend.state.checkpoint(),
-    }
 
 
 def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | None:
@@ -50,7 +39,7 @@ def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | 
     saved = checkpoint["progress"]
     run = run.after_periods(len(saved["periods"]))
     if "identity" in checkpoint:
-        run_now = dataclasses.replace(run, identity=run.gather(_in_this_period(run.identity, run))[0])
+        run_now = dataclasses.replace(run, identity=run.gather(in_this_period(run.identity, run))[0])
         _require_same(Identity.model_validate_json(checkpoint["identity"]), run_now, backend)
     else:  # format 1
         _require_same(Identity(data_sample=checkpoint["fingerprint"]), run, backend)
@@ -59,20 +48,38 @@ def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | 
         raise InputError(f"The run has taken {saved['steps']:,} steps already. Raise max_steps or leave it out.")
     layout = checkpoint["layout"] and Layout(**checkpoint["layout"])
     run.feeds["train"] = dataclasses.replace(run.feeds["train"], layout=layout)
-    backend.state.load_checkpoint(checkpoint["backend"])
+    _load_state(backend.state, checkpoint["backend"])
     best = saved["best_weights"] and backend.state.own_part(saved["best_weights"])
-    records = {name: [kind(**each) for each in saved[name]] for name, kind in _RECORDS.items()}
+    records = {name: [kind(**each) for each in saved[name]] for name, kind in RECORDS.items()}
     progress = Progress(**saved | records | {"best_weights": best})
     if progress.curve and progress.direction not in (None, run.workload.direction_of(progress.quality_measure)):
         raise InputError(f"The run in {run.folder.path} kept its best weights by the other direction. Start it anew.")
     return run, progress
 
 
-def _in_this_period(identity: Identity, run: RunContext) -> Identity:
-    """With the data of the period that the run is in, if it has periods. Only rank 0 reads it."""
-    if not run.workload.periods or run.world.rank:
-        return identity
-    return identity.model_copy(update=data_digests(run))
+def open_trained(run: RunContext) -> tuple[RunContext, Backend]:
+    """Builds the run's model and loads its weights. Its code must be as it was, and so must its data.
+
+    Ids, classes and vocabularies come from the training data.
+    """
+    trained = RunFolder(Path(run.spec.init_from or ""))
+    result = Result.read(trained.result)
+    run = run.after_periods(len(result.periods))
+    backend = open_backend(run)
+    if change := difference(result.identity.of_model(), identity_of(run, backend), run.spec.same_code):
+        raise InputError(
+            f"The weights in {trained.path} were trained for other work: {change}. Restore what they were trained "
+            "with. For new rows, use `rampup predict --data`."
+        )
+    backend.state.load_weights(load_weights(trained.model))
+    return run, backend
+
+
+def _load_state(state: State, saved: dict[str, Any]) -> None:
+    state.load_checkpoint(saved)
+    state.skipped_steps = saved["skipped_steps"]
+    if state.loss_scale and saved["loss_scale"]:
+        state.loss_scale = LossScale(**saved["loss_scale"])
 
 
 def _require_same(earlier: Identity, run: RunContext, backend: Backend) -> None:
@@ -84,7 +91,7 @@ def _require_same(earlier: Identity, run: RunContext, backend: Backend) -> None:
 
 def _require_same_steps(run: RunContext, saved: dict[str, Any]) -> None:
     """A checkpoint of format 1 does not hold its recipe, but its counts show another batch size."""
-    if not run.workload.periods and run.count_steps(saved["samples"]) != saved["steps"]:
+    if not run.workload.periods and count_steps(run.recipe, run.rows["train"], saved["samples"]) != saved["steps"]:
         raise InputError(
             f"The run in {run.folder.path} began with another recipe. Give that one with --recipe FILE, or choose "
             "another --out."

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from rampup.engine.training.curve_warnings import evaluations_since_best, falls_with_the_loss
-from rampup.engine.training.loop import Ending, Hook, Stretch, Training
+from rampup.engine.training.loop import Ending, Stretch, Training
 from rampup.faults.signals import is_preemption
 
 
 def on_divergence(training: Training, stretch: Stretch) -> Ending | None:
-    return "diverged" if training.backend.overflowing or not math.isfinite(stretch.loss.total) else None
+    return "diverged" if training.overflowing or not math.isfinite(stretch.loss.total) else None
 
 
 def on_a_doubtful_direction(training: Training, stretch: Stretch) -> Ending | None:
@@ -41,16 +41,12 @@ def at_the_end(training: Training, stretch: Stretch) -> Ending | None:
     return "epochs" if training.is_at_the_end else None
 
 
-def on_a_signal(signals: Sequence[int]) -> Hook:
-    """Makes the hook that ends the run once any rank has a request to stop among its `signals`."""
-
-    def hook(training: Training, stretch: Stretch) -> Ending | None:
-        is_asked, is_preempted = training.run.sum_over_ranks([bool(signals), is_preemption(signals)])
-        if not is_asked:
-            return None
-        return "preempted" if is_preempted else "interrupted"
-
-    return hook
+def on_a_signal(signals: Sequence[int], training: Training, stretch: Stretch) -> Ending | None:
+    """Ends the run once any rank has a request to stop among its `signals`."""
+    is_asked, is_preempted = training.run.sum_over_ranks([bool(signals), is_preemption(signals)])
+    if not is_asked:
+        return None
+    return "preempted" if is_preempted else "interrupted"
 
 
 def at_the_time_limit(training: Training, stretch: Stretch) -> Ending | None:

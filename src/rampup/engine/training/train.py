@@ -4,7 +4,8 @@ import os
 import statistics
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from rampup.engine.backend import Backend
@@ -12,7 +13,6 @@ from rampup.engine.context import RunContext
 from rampup.engine.opening import framework_of, open_backend
 from rampup.engine.storage import load_weights, save_weights
 from rampup.engine.training import events, periods, stopping
-from rampup.engine.training.checkpoint_files import CheckpointWriter
 from rampup.engine.training.checkpoints import Checkpointer
 from rampup.engine.training.loop import Ending, Hook, Training, train
 from rampup.engine.training.progress import Progress
@@ -49,23 +49,21 @@ def run_training(run: RunContext) -> Result:
 
     training = Training(run, backend, progress)
     with stop_requests(impatient=run.world.size == 1) as signals:
-        with closing(CheckpointWriter(run.folder)) as writer:
-            checkpointer = Checkpointer(writer)
+        with ThreadPoolExecutor(1, thread_name_prefix="rampup-checkpoint") as thread:
+            checkpointer = Checkpointer(thread)
             ending = train(training, _hooks(run, built.recipe, signals, checkpointer))
             if ending in _RESUMABLE:
                 checkpointer.save(training)
             run.heartbeat.mark(SAVING, excused=True)
-            writer.wait()
+            checkpointer.wait()
         return _finish(training, ending, resumed_from_step)
 
 
 def _hooks(run: RunContext, recipe: Recipe, signals: Sequence[int], checkpointer: Checkpointer) -> list[Hook]:
     """Lists all that happens at a sync, in order."""
-    hooks: list[Hook] = [events.log_progress(recipe)]
-    if run.world.size > 1:
-        hooks.append(events.warn_of_stragglers(StragglerWatch(run.gather)))
     return [
-        *hooks,
+        partial(events.log_progress, recipe),
+        partial(events.warn_of_stragglers, StragglerWatch(run.gather)),
         periods.raise_first_loss,
         stopping.on_divergence,
         validate,
@@ -74,7 +72,7 @@ def _hooks(run: RunContext, recipe: Recipe, signals: Sequence[int], checkpointer
         stopping.early,
         periods.next_period,
         stopping.at_the_end,
-        stopping.on_a_signal(signals),
+        partial(stopping.on_a_signal, signals),
         stopping.at_the_time_limit,
         checkpointer.when_due,
     ]
