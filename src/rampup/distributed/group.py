@@ -66,11 +66,8 @@ class Group:
         if self.world.launcher == "torchrun":
             agent = psutil.Process().parent()
             assert agent is not None
-            return default_path(
-                spec.workload,
-                spec.kind,
-                time.strftime(f"%Y%m%d-%H%M%S-{agent.pid}", time.localtime(agent.create_time())),
-            )
+            started = time.strftime("%Y%m%d-%H%M%S", time.localtime(agent.create_time()))
+            return default_path(spec.workload, spec.kind, f"{started}-{agent.pid}")
         if self.world.launcher == "srun":
             return default_path(spec.workload, spec.kind, f"job{number('SLURM_JOB_ID')}.{number('SLURM_STEP_ID')}")
         return default_path(spec.workload, spec.kind)

@@ -86,9 +86,9 @@ def _exchange_notes(world: World) -> Rendezvous:
     host = LOOPBACK if world.local_size == world.size else reachable(socket.gethostname())
     notes = gathered(world, "ports", {"host": host, "ports": free_ports(4)})
     torch_port, jax_port, horovod_port, _ = notes[0]["ports"]
-    return Rendezvous(
-        [note["host"] for note in notes], torch_port, jax_port, horovod_port, [note["ports"][3] for note in notes]
-    )
+    hosts = [note["host"] for note in notes]
+    rank_ports = [note["ports"][3] for note in notes]
+    return Rendezvous(hosts, torch_port, jax_port, horovod_port, rank_ports)
 
 
 def gathered(world: World, subject: str, value: Any) -> list[Any]:

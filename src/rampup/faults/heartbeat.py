@@ -55,10 +55,8 @@ def beat_seconds(stall_seconds: float) -> float:
 def read_beats(folder: RunFolder, size: int) -> dict[int, Beat]:
     beats = {}
     for rank in range(size):
-        try:
+        with suppress(InputError):  # It has not started yet, or it has finished.
             beats[rank] = Beat.read(folder.beat(rank))
-        except InputError:
-            continue  # It has not started yet, or it has finished.
     return beats
 
 
@@ -93,10 +91,9 @@ class Heartbeat:
             while not done:
                 # This fires, without the interpreter's lock, only if something keeps this thread from coming back.
                 faulthandler.dump_traceback_later(self.stall_seconds * 0.7, file=faults)
+                number += 1
                 with suppress(RunError):  # A full disk is reported by the loop.
-                    self._beat(rank, number := number + 1, still=marks == self._marks).write(
-                        folder.beat(rank), durable=False
-                    )
+                    self._beat(rank, number, still=marks == self._marks).write(folder.beat(rank), durable=False)
                 marks = self._marks
                 self._wake.wait(beat_seconds(self.stall_seconds))
                 self._wake.clear()

@@ -24,14 +24,11 @@ def first_failure(folder: RunFolder, size: int, codes: Mapping[int, int] | None 
         if code and rank not in failures:
             return _death(folder, size, rank, code)
     first = min(failures.values(), key=lambda failure: (failure.kind == "lost_peer", failure.time), default=None)
-    if first and first.kind == "lost_peer" and (dead := _dead_ranks(folder, size)):
+    # A rank that is alive would have noticed the loss and said so, as its peers did.
+    dead = [rank for rank in range(size) if not folder.failure(rank).exists()]
+    if first and first.kind == "lost_peer" and dead:
         return _death(folder, size, dead[0], None)
     return first
-
-
-def _dead_ranks(folder: RunFolder, size: int) -> list[int]:
-    """Those that have not said why they ended. One that is alive would have noticed the loss, as its peers did."""
-    return [rank for rank in range(size) if not folder.failure(rank).exists()]
 
 
 def _death(folder: RunFolder, size: int, rank: int, code: int | None) -> Failure:
@@ -39,10 +36,8 @@ def _death(folder: RunFolder, size: int, rank: int, code: int | None) -> Failure
         message = f"The disk that holds {folder.path} is full. Free some space, and repeat the command with --resume."
         return Failure(kind="failed", message=message, time=time.time())
     beat = read_beats(folder, size).get(rank)
-    who, when = (
-        beat.who if beat else f"Rank {rank}",
-        f"after step {max(_last_step(folder), beat.step - 1 if beat else 0):,}",
-    )
+    who = beat.who if beat else f"Rank {rank}"
+    when = f"after step {max(_last_step(folder), beat.step - 1 if beat else 0):,}"
     if code == -signal.SIGKILL:
         message = f"{who} was killed {when}, most likely for want of memory. Try a smaller micro_batch_size."
         return Failure(kind="out_of_memory", message=message, time=time.time())

@@ -79,11 +79,10 @@ class Watchdog:
 def last_stack(folder: RunFolder, rank: int) -> str:
     """What Python's fault handler wrote for a rank that crashed or froze, if anything."""
     try:
-        lines = folder.fault(rank).read_text(errors="replace").strip().splitlines()
+        text = folder.fault(rank).read_text(errors="replace").strip()
     except OSError:
         return ""
-    blocks = "\n".join(lines).split("\n\n")
-    blocks = [block for block in blocks if "\n  File" in block] or [""]  # One for each thread, the main one last.
+    blocks = [block for block in text.split("\n\n") if "\n  File" in block] or [""]  # by thread, the main one last
     chosen = next((block for block in blocks if block.startswith("Current thread")), blocks[-1])
     frames = [line for line in chosen.splitlines() if line.startswith("  File")]
     return "\nIts stack, most recent call first:\n" + "\n".join(frames[:12]) if frames else ""

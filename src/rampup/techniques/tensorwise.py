@@ -1,7 +1,6 @@
 """A torch optimizer from the rule that updates one tensor. A technique imports this only once it is built."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -23,15 +22,10 @@ class _Tensorwise(torch.optim.Optimizer):
 
 
 def optimizer_from(rule: Rule, name: str, groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
-    optimizer = _kind(name)(groups, defaults)
+    kind: type[_Tensorwise] = type(name, (_Tensorwise,), {})  # Messages call an optimizer by its class.
+    optimizer = kind(groups, defaults)
     optimizer.rule = rule
     return optimizer
-
-
-@cache
-def _kind(name: str) -> type[_Tensorwise]:
-    """Makes the class by whose name messages call the optimizer."""
-    return type(name, (_Tensorwise,), {})
 
 
 def norm(tensor: Tensor) -> Tensor:

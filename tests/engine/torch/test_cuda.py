@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from rampup import InputError, Recipe
 from rampup.engine import hardware
-from rampup.engine.torch import flags, objective, settings
+from rampup.engine.torch import objective, settings
 from rampup.engine.torch.staging import stage
 from rampup.loader.feed import Feed
 from rampup.loader.order import Span
@@ -80,7 +80,7 @@ def test_evaluation_and_the_next_recipe_get_the_users_switches_back(pretend):
     pretend(1, (8, 0))
     with settings.settings_restored(hardware.CPU):
         settings.apply_settings(Recipe(precision="bf16"), World(), GPU)
-        with flags.TF32.released():
+        with settings.TF32.released():
             assert tf32_switches() == (False, True)
         assert tf32_switches() == (True, True)
         settings.apply_settings(Recipe(), World(), GPU)

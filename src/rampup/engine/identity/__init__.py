@@ -3,10 +3,12 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
+from torch.utils._pytree import tree_map_only
 
 from rampup.digests import digest
 from rampup.engine.backend import Backend
@@ -85,12 +87,4 @@ def _is_path(value: Any) -> bool:
 def _stored(name: str, value: Any) -> Any:
     """As JSON. A secret may be renewed, so all are alike."""
     plain = to_jsonable_python(value, fallback=lambda other: type(other).__name__, inf_nan_mode="strings")
-    return _masked(hidden(name, plain))
-
-
-def _masked(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_masked, value))
-    return REFERENCE.sub("***", value) if isinstance(value, str) else value
+    return tree_map_only(str, partial(REFERENCE.sub, "***"), hidden(name, plain))

@@ -20,13 +20,19 @@ from rampup.engine import hardware
 from rampup.engine.backend import Built, LossScale, Measure, Sum, Tally
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metrics
-from rampup.engine.jax import trees
-from rampup.engine.jax.checkpointing import JaxState
 from rampup.engine.jax.devices import one_of_each_rank
-from rampup.engine.jax.filler import Padded
 from rampup.engine.jax.mixed_precision import HALF_TYPES, matmul_precision
 from rampup.engine.jax.optimizers import build_optimizer, follows_steps, recipe_as_run
-from rampup.engine.jax.step import Carried, Controls, Stepper, loss_and_weight, losses_and_state, total_and_weight
+from rampup.engine.jax.state import JaxState, named, placed, sharding_of
+from rampup.engine.jax.step import (
+    Carried,
+    Controls,
+    Padded,
+    Stepper,
+    loss_and_weight,
+    losses_and_state,
+    total_and_weight,
+)
 from rampup.engine.throwaway_fork import run_aside
 from rampup.engine.timing import matmul_flops_per_second, matmul_size
 from rampup.errors import InputError
@@ -61,12 +67,12 @@ class JaxBackend:
             optimizer = build_optimizer(run.workload, self.recipe, params)
             self._stepper = stepper = Stepper(run.workload, self.recipe, optimizer, run.spec.seed, run.spec.native)
             carried = Carried(params, state, stepper.optimizer(1.0).init(params), jnp.zeros(3))
-        self._shapes = {name: leaf.shape for name, leaf in trees.named({"params": params}).items()}
-        shardings = jax.tree.map(partial(trees.sharding_of, mesh=self._mesh, sharded=run.sharded), carried)
+        self._shapes = {name: leaf.shape for name, leaf in named({"params": params}).items()}
+        shardings = jax.tree.map(partial(sharding_of, mesh=self._mesh, sharded=run.sharded), carried)
         whole = NamedSharding(self._mesh, PartitionSpec())
         shardings = shardings._replace(tally=whole)
         loss_scale = LossScale() if run.recipe.precision == "fp16" else None
-        self.state = JaxState(jax.tree.map(trees.placed, carried, shardings), loss_scale)
+        self.state = JaxState(jax.tree.map(placed, carried, shardings), loss_scale)
 
         def finish(*arguments: Any) -> tuple[Carried, Any]:
             carried, norm = stepper.finish(*arguments)
@@ -185,7 +191,7 @@ class JaxBackend:
         self._heartbeat.mark(WAITING)
         state, sums = self.state, self.state.carried.tally
         total, weight, skipped = np.asarray(sums).tolist()
-        state.carried = state.carried._replace(tally=trees.placed(np.zeros(3, sums.dtype), sums.sharding))
+        state.carried = state.carried._replace(tally=placed(np.zeros(3, sums.dtype), sums.sharding))
         state.skipped_steps += int(skipped)
         gradient_norm = None if self._norm is None else float(self._norm)
         return Tally(self._reported(total, weight), self._take_data_seconds(), gradient_norm)

@@ -16,10 +16,9 @@ from rampup.engine import hardware
 from rampup.engine.backend import Built, Measure, Sum, Tally
 from rampup.engine.context import RunContext
 from rampup.engine.scalars import Scalar
-from rampup.engine.torch import determinism, flags, fsdp, outside_parameters, settings, sparse
+from rampup.engine.torch import determinism, fsdp, graph, settings, sparse
 from rampup.engine.torch.batch_norm import BatchNorms
 from rampup.engine.torch.building import build_model
-from rampup.engine.torch.checkpointing import TorchState
 from rampup.engine.torch.data_parallel import Replicas
 from rampup.engine.torch.ddp import Reducer
 from rampup.engine.torch.gradients import clip, gradients_of, multiply, total_norm
@@ -28,7 +27,7 @@ from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.objective import Objective
 from rampup.engine.torch.optimizers import Rates, build_optimizer
 from rampup.engine.torch.staging import stage
-from rampup.engine.torch.state import ModelState
+from rampup.engine.torch.state import ModelState, TorchState
 from rampup.errors import InputError
 from rampup.faults.heartbeat import BACKWARD, READING, WAITING
 from rampup.loader.batch import Share
@@ -88,7 +87,7 @@ class TorchBackend:
         self._steps_taken = 0  # by this back end
         self._used: list[weakref.ref[nn.Parameter]] = []  # by the first step
         self._own = _OwnTime()
-        self.state = TorchState(run, self.model, self._model_state, self._modes, self.optimizer, self._rates)
+        self.state = TorchState(run, self._model_state, self._modes, self.optimizer, self._rates)
         self._gradient_norm: float | None = None  # of the last step, if noiseless
         self._losses: list[tuple[Tensor, Tensor | int]] = []  # totals and weights, left on the device
         self.part_done: Callable[[str], None] = lambda part: None  # A profiler listens here.
@@ -164,7 +163,7 @@ class TorchBackend:
         for parameter in self._parameters:
             parameter.grad = None
         self._seed(self.run.spec.seed, "step", step.number)
-        if self._reducer and self._model_state.has_buffers:
+        if self._reducer and self._model_state.built_buffers:
             self._heartbeat.mark(WAITING, excused=not self._warm)
             self._ranks.copy_buffers_from_first(self.model)
         if self.recipe.cuda_graphs:
@@ -177,7 +176,8 @@ class TorchBackend:
         self._own.steps += 1
         self._heartbeat.mark(WAITING)
         weights = [weight for _, weight in parts if isinstance(weight, Tensor)]
-        weight = self._objective.divisor(self._ranks.sum([float(sum(weights))])[0]) if weights else step.rows
+        guard = self._objective.split.guard
+        weight = guard.divisor(self._ranks.sum([float(sum(weights))])[0]) if weights else step.rows
         sparse.average_over_ranks(self._tables, self._ranks)
         self.part_done("communication")
         self._heartbeat.mark("in the optimizer", excused=not self._warm)
@@ -209,7 +209,7 @@ class TorchBackend:
             if real == 0:
                 total, weight = total * 0, None if weight is None else weight * 0
             if not self._steps_taken:
-                self._used += outside_parameters.parameters_behind(total)
+                self._used += graph.parameters_behind(total)
             self.part_done("forward")
             self._heartbeat.mark(BACKWARD, excused=not self._warm)
             if self._reducer:
@@ -226,13 +226,15 @@ class TorchBackend:
         return without(self.model)
 
     def _check_first_step(self) -> None:
-        self._objective.compare_ranks(self._ranks.gather)
+        split = self._objective.split
+        if split.is_scalar:
+            split.compare(self._ranks.gather)
         if all(parameter.grad is None for parameter in self._parameters):
             raise InputError("The loss has no gradient. Compute it from the model, without .item() or .detach().")
         if self.run.workload.optimizer is None and not self.run.sharded:  # FSDP computes with copies of the weights.
-            outside_parameters.require_inside(self._used, self._objective)
+            graph.require_inside(self._used, self._objective)
         self._model_state.require_storable()
-        if self._compiles and self._objective.watches_loss:
+        if self._compiles and split.is_scalar:
             self.run.record(
                 "note",
                 text="The loss runs without compilation, since it is one scalar that is split. Return one value per "
@@ -299,7 +301,7 @@ class TorchBackend:
         """In the user's own precision whatever the recipe, with rank 0's buffers: the score is the saved model's."""
         self._ranks.copy_buffers_from_first(self.model)
         self._seed("evaluation")
-        with self._modes.evaluating(), torch.no_grad(), flags.TF32.released():
+        with self._modes.evaluating(), torch.no_grad(), settings.TF32.released():
             yield self._measure
 
     def _measure(self, metrics: Callable[[Any, Any], Any], share: Share) -> Mapping[str, Sum | Pooled | Scalar]:

@@ -1,6 +1,7 @@
 """A PyTorch module as ONNX, for `torch.export.load` and as a Triton repository."""
 
 import inspect
+import json
 import re
 import shutil
 from collections.abc import Sequence
@@ -19,7 +20,6 @@ from rampup.engine.torch.backend import TorchBackend
 from rampup.engine.torch.call_tracing import named_leaves, outputs_by_row, plain_caller
 from rampup.engine.torch.labels import Call
 from rampup.engine.torch.staging import sample
-from rampup.engine.torch.triton import triton_config
 from rampup.engine.torch.untouched import untouched
 from rampup.errors import InputError
 from rampup.extras import require
@@ -34,7 +34,10 @@ Inputs = list[Tensor]
 
 def write_model(run: RunContext, backend: Backend, formats: Sequence[str], folder: Path) -> Exported:
     assert isinstance(backend, TorchBackend)
-    runtime = [require(name) for name in ("onnxscript", "onnxruntime")][-1] if set(formats) - {"torch"} else None
+    runtime = None
+    if set(formats) - {"torch"}:
+        require("onnxscript")
+        runtime = require("onnxruntime")
     flat, samples = _flattened(run, backend.model.cpu())
     with untouched(flat), torch.no_grad():
         answers = [flat.named_outputs(*inputs) for inputs in samples]
@@ -126,6 +129,23 @@ def _write_triton(run: RunContext, folder: Path, inputs: list[Port], outputs: li
     file, name = split_reference(run.spec.workload)
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", file.stem if file else name).strip("_") or "model"
     (version := folder / "triton" / name / "1").mkdir(parents=True)
-    write_text(version.parent / "config.pbtxt", triton_config(name, inputs, outputs, run.usual_span(training=False)))
+    write_text(version.parent / "config.pbtxt", _triton_config(name, inputs, outputs, run.usual_span(training=False)))
     for path in folder.glob("model.onnx*"):  # Weights of over 2 GB lie in a second file.
         (shutil.copyfile if keeps_onnx else shutil.move)(path, version / path.name)
+
+
+def _triton_config(name: str, inputs: list[Port], outputs: list[Port], max_batch_size: int) -> str:
+    """The `config.pbtxt` by which Triton Inference Server serves an ONNX model."""
+    lines = [f"name: {json.dumps(name)}", 'platform: "onnxruntime_onnx"', f"max_batch_size: {max_batch_size}"]
+    for side, tensors in {"input": inputs, "output": outputs}.items():
+        lines += [f"{side} [", ",\n".join(map(_triton_port, tensors)), "]"]
+    return "\n".join([*lines, "dynamic_batching { }", ""])
+
+
+def _triton_port(port: Port) -> str:
+    """Triton leaves the batch axis out, and needs at least one other."""
+    dims = [-1 if size is None else size for size in port.shape[1:]]
+    kind = port.type.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP")
+    reshape = "" if dims else " reshape: { shape: [] }"
+    name = json.dumps(port.name, ensure_ascii=False)
+    return f"  {{ name: {name} data_type: TYPE_{kind} dims: {dims or [1]}{reshape} }}"

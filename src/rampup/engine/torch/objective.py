@@ -27,12 +27,12 @@ def splits_loss(run: RunContext) -> bool:
     return run.world.size * recipe.replicas > 1 or (recipe.micro_batch_size or largest) < largest
 
 
-class _SplitLoss:
+class SplitLoss:
     """What the calls so far have shown of a loss that is computed in parts. Replicas share it."""
 
     def __init__(self) -> None:
-        self.is_scalar: bool | None = None
-        self.guard = Guard()
+        self.is_scalar: bool | None = None  # A scalar is watched in every call, and so runs eagerly.
+        self.guard = Guard()  # with which the loss itself would divide a whole batch
         self._parts = Parts()
 
     def weigh(self, value: Any, rows: int, watch: Watch | None) -> tuple[Tensor, Tensor | None]:
@@ -49,6 +49,7 @@ class _SplitLoss:
         return total, weight
 
     def compare(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Refuses a scalar whose form differs between the ranks. Each rank holds later calls to its first by itself."""
         for form in filter(None, gather(self._parts.first)):
             if flaw := self._parts.flaw_of(Scalar(0, 0, form)):
                 raise loss_refusal(flaw)
@@ -77,7 +78,8 @@ class Objective(nn.Module):
         if device.type == "cpu" and (lookups or dropout):
             self._kernels = partial(CpuKernels, lookups, dropout)
         self._rows_first = run.workload.collate is None
-        self._split = _SplitLoss() if splits_loss(run) else None
+        self._is_split = splits_loss(run)
+        self.split = SplitLoss()
         self.without_scalars: list[Callable[..., Any]] = []  # metrics that need no watching
 
     def forward(self, work: Callable[[], Any]) -> Any:
@@ -91,30 +93,15 @@ class Objective(nn.Module):
     def watch(self, batch: Any, rows: int) -> Watch:
         return Watch(batch, rows, self._rows_first)
 
-    @property
-    def watches_loss(self) -> bool:
-        """Whether the first call has shown a scalar that is split, which is watched in every call and runs eagerly."""
-        return bool(self._split and self._split.is_scalar)
-
-    def compare_ranks(self, gather: Callable[[Any], list[Any]]) -> None:
-        """Refuses a scalar whose form differs between the ranks. Each rank holds later calls to its first by itself."""
-        if self._split and self._split.is_scalar:
-            self._split.compare(gather)
-
-    def divisor(self, weight: float) -> float:
-        """What the loss itself would divide a whole batch of this weight by."""
-        return self._split.guard.divisor(weight) if self._split else weight
-
     def loss(self, batch: Any, rows: int) -> tuple[Tensor, Tensor | None]:
         """The total and the weight of a share. A scalar that is split always has a tensor as its weight."""
-        split = self._split
-        watch = self.watch(batch, rows) if split and split.is_scalar is not False else None
+        watch = self.watch(batch, rows) if self._is_split and self.split.is_scalar is not False else None
         # An epoch's short last batch is not worth a second compilation.
         compiled = self._compiled if rows >= self.usual_rows and watch is None else None
         kernels: AbstractContextManager[Any] = nullcontext() if compiled else self._kernels()
         with torch.autocast(self._device_type, self._half) if self._half else nullcontext(), kernels:
             value = watch.run(self._loss, self.model, batch) if watch else (compiled or self._loss)(self.model, batch)
-        return split.weigh(value, rows, watch) if split else total_and_weight(value, rows, "The loss")
+        return self.split.weigh(value, rows, watch) if self._is_split else total_and_weight(value, rows, "The loss")
 
 
 def _compiled(loss: Callable[..., Any], recipe: Recipe, device: torch.device) -> Callable[..., Any] | None:

@@ -15,15 +15,19 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map, tree_map_only
 
 from rampup.distributed.collectives import is_expanded
+from rampup.engine.backend import LossScale
+from rampup.engine.context import RunContext
 from rampup.engine.storage import unstorable
 from rampup.engine.torch import fsdp
+from rampup.engine.torch.modes import Modes
+from rampup.engine.torch.optimizers import Rates
 from rampup.errors import InputError
 
 _BUFFERS = "rampup.buffers"  # Among the weights, what `state_dict` does not say about the buffers.
 _EXTRA_STATE = "_extra_state"
 
 
-def copied(tree: Any, copy_tensor: Callable[[Tensor], Any]) -> Any:
+def _copied(tree: Any, copy_tensor: Callable[[Tensor], Any]) -> Any:
     """A copy of nested values that shares nothing with them."""
     return tree_map(lambda leaf: copy_tensor(leaf) if isinstance(leaf, Tensor) else copy.deepcopy(leaf), tree)
 
@@ -32,9 +36,9 @@ class ModelState:
     """A model's `state_dict`, with the buffers that it leaves out as far as they have changed since `model()`."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
+        self.model, self._device = model, device
         slots = list(self._buffer_slots())
-        self._built = {name for name, _, _ in slots}
+        self.built_buffers = {name for name, _, _ in slots}
         self._empty = {name for name, module, key in slots if module._buffers[key] is None}
         self._unsaved = {
             name: buffer.detach().to("cpu", copy=True)
@@ -42,18 +46,14 @@ class ModelState:
             if key in module._non_persistent_buffers_set and (buffer := module._buffers[key]) is not None
         }
 
-    @property
-    def has_buffers(self) -> bool:
-        return bool(self._built)
-
     def taken(self) -> dict[str, Any]:
         """The weights and the changed buffers, on the model's own memory."""
-        weights = {name: value for name, value in self._model.state_dict().items() if not is_lazy(value)}
+        weights = {name: value for name, value in self.model.state_dict().items() if not is_lazy(value)}
         values: dict[str, Tensor | None] = {}
         added = {}
         for name, module, key in self._buffer_slots():
             buffer, persistent = module._buffers[key], key not in module._non_persistent_buffers_set
-            if name not in self._built:
+            if name not in self.built_buffers:
                 added[name] = persistent
             if buffer is None and name not in self._empty:
                 values[name] = None
@@ -62,7 +62,7 @@ class ModelState:
         return weights | {_BUFFERS: {"values": values, "added": added}} if values or added else weights
 
     def require_storable(self) -> None:
-        for name, value in self._model.state_dict().items():
+        for name, value in self.model.state_dict().items():
             if kind := unstorable(value):
                 raise InputError(
                     f"The model's {name} holds a {kind}, which cannot be saved without pickle. Have get_extra_state "
@@ -75,24 +75,24 @@ class ModelState:
         buffers = weights.pop(_BUFFERS, {"values": {}, "added": {}})
         self._register_buffers(buffers["added"])
         self._prepare_buffers(weights, buffers["values"])
-        current = self._model.state_dict()
+        current = self.model.state_dict()
         loaded: Any = OrderedDict()
         loaded._metadata = getattr(current, "_metadata", None)  # Or modules take the weights for an old version's.
         loaded.update({name: value for name, value in current.items() if is_lazy(value) or _is_extra(name, value)})
         for name, value in weights.items():
             if _is_extra(name, value):
-                loaded[name] = copied(value, partial(_like_current, current=current.get(name), device=self._device))
+                loaded[name] = _copied(value, partial(_like_current, current=current.get(name), device=self._device))
             else:
                 is_sliced = fsdp.is_sharded(current.get(name))
                 loaded[name] = fsdp.copied_like(value, current[name]) if is_sliced else value
         try:
-            self._model.load_state_dict(loaded)
+            self.model.load_state_dict(loaded)
         except RuntimeError as error:
             first = (str(error).splitlines()[1:] or [str(error)])[0].strip()
             raise InputError(f"The saved weights do not fit this model: {first} Use the same model options.") from None
 
     def _register_buffers(self, added: dict[str, bool]) -> None:
-        modules = dict(self._model.named_modules(remove_duplicate=False))
+        modules = dict(self.model.named_modules(remove_duplicate=False))
         for name, persistent in added.items():
             path, _, key = name.rpartition(".")
             if path in modules and key not in modules[path]._buffers:
@@ -101,7 +101,7 @@ class ModelState:
 
     def _prepare_buffers(self, weights: dict[str, Any], values: dict[str, Any]) -> None:
         """Gives each buffer the form that it was saved in, and its value too if `load_state_dict` will not."""
-        parameters = self._model.named_parameters()
+        parameters = self.model.named_parameters()
         same_types = all(weights[name].dtype == each.dtype for name, each in parameters if name in weights)
         for name, module, key in self._buffer_slots():
             current, built = module._buffers[key], self._unsaved.get(name)
@@ -120,9 +120,68 @@ class ModelState:
 
     def _buffer_slots(self) -> Iterator[tuple[str, nn.Module, str]]:
         """The full name, the module and the key of each buffer, even of one that is None."""
-        for path, module in self._model.named_modules(remove_duplicate=False):
+        for path, module in self.model.named_modules(remove_duplicate=False):
             for key in list(module._buffers.keys()):
                 yield f"{path}.{key}" if path else key, module, key
+
+
+class TorchState:
+    """Implements `rampup.engine.backend.State`."""
+
+    def __init__(
+        self, run: RunContext, model_state: ModelState, modes: Modes, optimizer: Optimizer, rates: Rates
+    ) -> None:
+        self._run, self._model_state, self._modes = run, model_state, modes
+        self._optimizer, self._rates = optimizer, rates
+        self.loss_scale = LossScale() if run.recipe.precision == "fp16" else None
+        self.skipped_steps = 0
+
+    def weights(self) -> dict[str, Any]:
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.detach().clone() if self._run.sharded else tensor.detach().to("cpu", copy=True)
+
+        with self._modes.as_built():
+            weights: dict[str, Any] = _copied(self._model_state.taken(), copy)
+        return weights
+
+    def own_part(self, weights: dict[str, Any]) -> dict[str, Any]:
+        current = self._model_state.model.state_dict()
+        return {
+            name: _copied(value, partial(fsdp.copied_like, model=current.get(name))) for name, value in weights.items()
+        }
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        with self._modes.as_built():
+            self._model_state.load(weights)
+
+    def checkpoint(self) -> dict[str, Any]:
+        """Also holds Python's and NumPy's generators, which a model may draw from. Torch's is seeded at every step."""
+        version, words, gaussian = random.getstate()
+        return {
+            "weights": self._model_state.taken(),
+            "optimizer": self._optimizer.state_dict(),
+            "rates": self._rates.state(),
+            "generators": {"python": (version, np.array(words), gaussian), "numpy": np.random.get_state()},
+        }
+
+    def load_checkpoint(self, saved: dict[str, Any]) -> None:
+        self._model_state.load(saved["weights"])
+        _load_optimizer(self._optimizer, saved["optimizer"])
+        self._rates.resume(saved.get("rates"))
+        if "generators" in saved:
+            version, words, gaussian = saved["generators"]["python"]
+            random.setstate((version, tuple(words.tolist()), gaussian))
+            np.random.set_state(saved["generators"]["numpy"])
+
+    def on_host(self, tree: Any) -> Any:
+        def copy(tensor: Tensor) -> Tensor | None:
+            gathered = fsdp.whole(tensor.detach())
+            if self._run.world.rank:
+                return None
+            own = gathered.to("cpu", copy=not fsdp.is_sharded(tensor))
+            return own.resolve_conj().contiguous() if own.layout == torch.strided else own
+
+        return _copied(tree, copy)
 
 
 def _is_extra(name: str, value: Any) -> bool:
@@ -158,7 +217,7 @@ def _equal(first: Tensor, second: Tensor | None) -> bool:
     return first.layout == torch.strided and first.cpu().equal(second.cpu())
 
 
-def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Puts the state back as it was. Torch's own loading casts it to the weights' type and keeps the file's layout."""
     places: dict[int, tuple[Tensor, dict[str, Any]]] = {}
     groups = []
@@ -171,13 +230,13 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         places |= {number: (each, stored) for number, each in zip(stored["params"], parameters, strict=True)}
         groups.append(stored | {"params": range(len(group["params"]))})
     state = {
-        key: _restored(value, *places[key]) if key in places else copied(value, Tensor.clone)
+        key: _restored(value, *places[key]) if key in places else _copied(value, Tensor.clone)
         for key, value in saved["state"].items()
     }
     if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
-        optimizer.load_state_dict(copied(saved | {"state": {}}, Tensor.clone) | {"state": state})
+        optimizer.load_state_dict(_copied(saved | {"state": {}}, Tensor.clone) | {"state": state})
         return
-    optimizer.load_state_dict(copied(saved | {"state": {}, "param_groups": groups}, Tensor.clone))
+    optimizer.load_state_dict(_copied(saved | {"state": {}, "param_groups": groups}, Tensor.clone))
     for key, value in state.items():
         optimizer.state[places[key][0] if key in places else key] = value
 
@@ -192,18 +251,6 @@ def _restored(state: dict[str, Any], parameter: Tensor, group: dict[str, Any]) -
 
     counts_on_host = not (group.get("fused") or group.get("capturable"))
     return {
-        name: copied(value, Tensor.clone if name == "step" and counts_on_host else beside_parameter)
+        name: _copied(value, Tensor.clone if name == "step" and counts_on_host else beside_parameter)
         for name, value in state.items()
     }
-
-
-def generator_states() -> dict[str, Any]:
-    """Python's and NumPy's global generators, which a model may draw from. Torch's is seeded at every step."""
-    version, words, gaussian = random.getstate()
-    return {"python": (version, np.array(words), gaussian), "numpy": np.random.get_state()}
-
-
-def load_generators(states: dict[str, Any]) -> None:
-    version, words, gaussian = states["python"]
-    random.setstate((version, tuple(words.tolist()), gaussian))
-    np.random.set_state(states["numpy"])

@@ -1,12 +1,26 @@
-"""Running a model without a trace in it."""
+"""Changes to a model, or to torch, that last only for a while."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+@contextmanager
+def replaced(changes: Iterable[tuple[object, str, object]]) -> Iterator[None]:
+    """Sets each owner's attribute of that name to that value, and puts the old ones back afterwards."""
+    before = []
+    try:
+        for owner, name, value in changes:
+            before.append((owner, name, getattr(owner, name)))
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, name, value in reversed(before):
+            setattr(owner, name, value)
 
 
 @contextmanager

@@ -7,18 +7,20 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
-from rampup.engine.opening import framework_of, open_backend
+from rampup.engine.identity import identity_of
+from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
 from rampup.engine.storage import load_weights, save_weights
 from rampup.engine.training import events, periods, stopping
 from rampup.engine.training.checkpoints import Checkpointer
+from rampup.engine.training.curve_warnings import final_warnings
 from rampup.engine.training.loop import Ending, Hook, Training, train
 from rampup.engine.training.progress import Progress
-from rampup.engine.training.result import COMPLETE, result_of
 from rampup.engine.training.resume import earlier_result, restore
-from rampup.engine.training.validation import validate
+from rampup.engine.training.validation import final_scores, validate
 from rampup.errors import InputError
 from rampup.faults.heartbeat import SAVING
 from rampup.faults.signals import stop_requests
@@ -30,6 +32,7 @@ from rampup.runs.folder import RunFolder
 from rampup.runs.results import Result
 
 _FINISHED = ("epochs", "target", "patience")
+_COMPLETE = (*_FINISHED, "max_steps")
 _RESUMABLE = ("interrupted", "preempted", "max_steps", "no_direction")
 
 
@@ -89,7 +92,7 @@ def _finish(training: Training, ending: Ending, resumed_from_step: int | None) -
             "on with --resume --same-code."
         )
     _save_model(run, training.backend, progress, ending)  # Before the final scoring, which could fail.
-    result = result_of(training, ending, resumed_from_step)
+    result = _result_of(training, ending, resumed_from_step)
     run.heartbeat.mark(SAVING, excused=True)
     if run.world.rank == 0:
         result.write(run.folder.result)
@@ -107,7 +110,7 @@ def _begin(run: RunContext, backend: Backend) -> tuple[RunContext, Progress]:
 
 
 def _save_model(run: RunContext, backend: Backend, progress: Progress, ending: Ending) -> None:
-    if run.spec.score != "valid" and (progress.best_weights or ending in COMPLETE):
+    if run.spec.score != "valid" and (progress.best_weights or ending in _COMPLETE):
         weights = backend.state.on_host(progress.best_weights or backend.state.weights())
         if run.world.rank == 0:
             save_weights(run.folder.model, weights)
@@ -124,3 +127,62 @@ def _notes(run: RunContext, as_run: Recipe, progress: Progress) -> list[str]:
     if progress.steps:
         notes.append(f"Resuming after step {progress.steps:,}.")
     return notes
+
+
+def _result_of(training: Training, ending: Ending, resumed_from_step: int | None) -> Result:
+    run, backend, progress = training.run, training.backend, training.progress
+    backend.tally()
+    outcome: dict[str, Any]
+    if ending in _COMPLETE:
+        outcome = {"status": "completed", "stopped_by": ending, "metrics": final_scores(run, backend, progress)}
+    else:
+        outcome = {
+            "status": "interrupted" if ending == "preempted" else ending,
+            "message": _why(ending, progress, training.overflowing),
+        }
+    direction = run.workload.direction_of(progress.quality_measure)
+    warnings = final_warnings(progress.warnings, progress.curve, progress.first_loss, direction)
+    if run.recipe.target is not None and ending in _COMPLETE and ending != "target":
+        warnings.append(f"The run ended without reaching the target of {run.recipe.target:g}.")
+    if progress.first_loss is None and ending in _COMPLETE:
+        warnings.append("The loss had a weight of 0 in every step, so nothing was learnt. Do the rows have any labels?")
+    samples = progress.earlier_samples + progress.samples
+    return Result(
+        **outcome,
+        identity=identity_of(run, backend),
+        quality_measure=progress.quality_measure,
+        direction=direction,
+        rows=run.rows,
+        seconds=progress.seconds,
+        train_seconds=progress.train_seconds,
+        samples=samples,
+        samples_per_second=samples / progress.train_seconds,
+        steps=progress.steps,
+        skipped_steps=backend.state.skipped_steps,
+        resumed_from_step=resumed_from_step,
+        world_size=run.world.size,
+        peak_memory_bytes=peak_memory_bytes(run, backend),
+        warnings=warnings,
+        seed=run.spec.seed,
+        recipe=backend.describe().recipe,
+        data_label=run.workload.data_label,
+        fingerprint=run.fingerprint(),
+        machine=framework_of(run.workload).machine(),
+        curve=progress.curve,
+        periods=progress.periods,
+    )
+
+
+def _why(ending: Ending, progress: Progress, overflowing: bool) -> str:
+    if ending in ("interrupted", "preempted"):
+        return f"Stopped and saved after step {progress.steps:,}."
+    if ending == "out_of_time":
+        return f"Stopped at its time limit, after {progress.seconds:.1f} s."
+    if overflowing:
+        return f"fp16 overflowed at every loss scale, up to step {progress.steps:,}. Use --precision bf16 or fp32."
+    if progress.steps == 1:
+        return "The loss was not finite before any update. Look for NaN or infinity in the data and the loss."
+    return (
+        f"The loss was no longer finite by step {progress.steps:,}. Lower --lr, set warmup or clip_norm, or look for "
+        "NaN or infinity in the data."
+    )

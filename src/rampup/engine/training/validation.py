@@ -1,7 +1,11 @@
-"""The hook that scores the validation rows and keeps the best weights."""
+"""The hook that scores the validation rows and keeps the best weights, and the final scores of those."""
 
+from rampup.engine.backend import Backend
+from rampup.engine.context import RunContext
 from rampup.engine.evaluation import evaluate, quality_metrics
 from rampup.engine.training.loop import Stretch, Training
+from rampup.engine.training.periods import mean_scores
+from rampup.engine.training.progress import Progress
 from rampup.runs.results import Evaluation, best_of
 
 
@@ -24,3 +28,21 @@ def validate(training: Training, stretch: Stretch) -> None:
     if best_of(progress.curve, progress.direction) is point:
         progress.best_weights = training.backend.state.weights()
     run.record("valid", epoch=point.samples / run.rows["train"], **point.model_dump())
+
+
+def final_scores(run: RunContext, backend: Backend, progress: Progress) -> dict[str, dict[str, float]]:
+    """Puts the best weights back and scores them. This is off the clock."""
+    if run.workload.periods:
+        return mean_scores(progress.periods)
+    scores = {}
+    if progress.best_weights is not None:
+        backend.state.load_weights(progress.best_weights)
+    if progress.curve:
+        best = best_of(progress.curve, run.workload.direction_of(progress.quality_measure))
+        scores["valid"] = dict((best or progress.curve[-1]).metrics)
+    if "test" in run.feeds and run.spec.score != "valid":
+        scores["test"] = evaluate(run, backend, "test", quality_metrics(run.workload))
+    if run.workload.final_metrics and run.spec.score == "all":
+        for split, metrics in scores.items():
+            metrics |= evaluate(run, backend, split, run.workload.final_metrics)
+    return scores

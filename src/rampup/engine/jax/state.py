@@ -1,5 +1,6 @@
-"""Pytrees on the devices, and as the named host tensors that checkpoints hold."""
+"""The state of the JAX back end: pytrees on the devices, and as the named host tensors that checkpoints hold."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,7 +10,46 @@ import torch
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rampup.engine.backend import LossScale
+from rampup.engine.jax.step import Carried
 from rampup.errors import InputError
+
+
+@dataclasses.dataclass
+class JaxState:
+    """Implements `rampup.engine.backend.State`."""
+
+    carried: Carried
+    loss_scale: LossScale | None
+    skipped_steps: int = 0
+
+    def model(self) -> tuple[Any, Any]:
+        """Gives the parameters and the state, with which a workload's functions begin."""
+        return self.carried.params, self.carried.state
+
+    def tree(self) -> dict[str, Any]:
+        return {"params": self.carried.params, "state": self.carried.state}
+
+    def weights(self) -> dict[str, Any]:
+        return self.own_part(named(self.tree()))
+
+    def own_part(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return named(_restored(self.tree(), weights))
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        self.carried = self.carried._replace(**_restored(self.tree(), weights))
+
+    def checkpoint(self) -> dict[str, Any]:
+        return {"weights": named(self.tree()), "optimizer": named(self.carried.optimizer)}
+
+    def load_checkpoint(self, saved: dict[str, Any]) -> None:
+        self.load_weights(saved["weights"])
+        self.carried = self.carried._replace(optimizer=_restored(self.carried.optimizer, saved["optimizer"]))
+
+    def on_host(self, tree: Any) -> Any:
+        if isinstance(tree, dict):  # `jax.tree.map` would sort it.
+            return {name: self.on_host(value) for name, value in tree.items()}
+        return _to_tensor(tree) if isinstance(tree, jax.Array) else tree
 
 
 def named(tree: Any) -> dict[str, Any]:
@@ -20,7 +60,7 @@ def named(tree: Any) -> dict[str, Any]:
     return found
 
 
-def restored(model: Any, saved: dict[str, Any]) -> Any:
+def _restored(model: Any, saved: dict[str, Any]) -> Any:
     """A copy of `saved` with the structure and the shardings of `model`."""
     own = named(model)
     for name in sorted(own.keys() ^ saved.keys()):
@@ -39,7 +79,7 @@ def _like(leaf: Any, name: str, saved: Any) -> Any:
     return placed(array.astype(leaf.dtype), leaf.sharding)
 
 
-def to_tensor(leaf: Any) -> torch.Tensor:
+def _to_tensor(leaf: Any) -> torch.Tensor:
     """The whole array on the host. All ranks must call this together."""
     leaf = _raw(leaf)
     array = np.array(leaf if leaf.is_fully_replicated else process_allgather(leaf, tiled=True))
