@@ -66,9 +66,6 @@ class RunContext:
         """The run in the period that follows, or in the last. Without periods it stays as it is."""
         return self.in_period(min(finished, len(self.workload.periods) - 1)) if self.workload.periods else self
 
-    def progress(self, within_period: float) -> float:
-        return (self.period + within_period) / len(self.workload.periods or [None])
-
     def steps(self, samples: int = 0, steps: int = 0) -> Iterator[Step]:
         return plan_steps(self.recipe, len(self.feeds["train"]), self.workload.schedule, samples, steps)
 

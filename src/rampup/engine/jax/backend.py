@@ -20,7 +20,6 @@ from rampup.engine import hardware
 from rampup.engine.backend import Built, LossScale, Measure, Sum, Tally
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metrics
-from rampup.engine.jax.devices import one_of_each_rank
 from rampup.engine.jax.mixed_precision import HALF_TYPES, matmul_precision
 from rampup.engine.jax.optimizers import build_optimizer, follows_steps, recipe_as_run
 from rampup.engine.jax.state import JaxState, named, placed, sharding_of
@@ -58,7 +57,8 @@ class JaxBackend:
         if run.recipe.replicas > 1:
             raise InputError("strategy=dp is PyTorch's DataParallel. For JAX, use ddp or fsdp.")
         self._run, self._heartbeat = run, run.heartbeat
-        self._mesh = Mesh(one_of_each_rank() if run.world.size > 1 else jax.local_devices()[:1], ["rows"])
+        processes = range(jax.process_count()) if run.world.size > 1 else [jax.process_index()]
+        self._mesh = Mesh([jax.local_devices(process)[0] for process in processes], ["rows"])
         self._device, self._by_row = self._mesh.local_devices[0], NamedSharding(self._mesh, PartitionSpec("rows"))
         self._heartbeat.mark("building the model", excused=True)
         with blaming_the_workload("The model cannot be built."):

@@ -41,10 +41,6 @@ def joined(world: World, ranks: Ranks) -> Iterator[None]:
     jax.distributed.shutdown()
 
 
-def one_of_each_rank() -> list[jax.Device]:
-    return [jax.local_devices(process)[0] for process in range(jax.process_count())]
-
-
 def peak_memory_bytes() -> int:
     on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return int(on_device or hardware.peak_memory_bytes(hardware.CPU))

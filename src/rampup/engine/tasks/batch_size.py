@@ -28,9 +28,10 @@ def choose_batch(run: RunContext) -> BatchChoice:
     if run.sharded:
         raise InputError("--batch-size auto probes one device, which a sharded model may not fit. Give a number.")
     run.heartbeat.mark("choosing the batch size", excused=True)
-    choice, path = None, run.folder.batch_choice
+    choice = None
     if run.world.rank == 0:
-        (choice := BatchChoice.read_if_sound(path) or _probe(run)).write(path)
+        choice = BatchChoice.read_if_sound(run.folder.batch_choice) or _probe(run)
+        choice.write(run.folder.batch_choice)
     chosen = run.ranks.gather(choice)[0]
     assert chosen is not None
     return chosen

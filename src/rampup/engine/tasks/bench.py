@@ -14,7 +14,6 @@ from rampup.engine.identity import identity_of
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
 from rampup.engine.timing import IDLING, WARM_STEPS, all_reduce_seconds, time_steps
 from rampup.engine.training.loop import take_steps
-from rampup.loader.order import Span
 from rampup.recipe.schedule import Step
 from rampup.runs.results import Timing
 
@@ -49,7 +48,7 @@ def benchmark(run: RunContext) -> Timing:
 def _without_updates(run: RunContext, backend: Backend) -> Generator[Step, None, None]:
     """The training batches, only read, or also passed forward."""
     feed = run.feeds["train"]
-    spans: Iterator[Span] = itertools.chain.from_iterable(map(run.micro_spans, run.steps()))
+    spans = itertools.chain.from_iterable(map(run.micro_spans, run.steps()))
     with closing(backend.stage(feed, spans)) as shares:
         for step in run.steps():
             for share in itertools.islice(shares, len(run.micro_spans(step))):

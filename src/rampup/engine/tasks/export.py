@@ -26,7 +26,10 @@ def export(run: RunContext) -> Exported:
         result = write_model(run, backend, run.spec.formats or FORMATS, folder)
         for name, content in (run.workload.export_files() if run.workload.export_files else {}).items():
             path = folder / Path(name).name
-            shutil.copyfile(content, path) if isinstance(content, Path) else write_text(path, content)
+            if isinstance(content, Path):
+                shutil.copyfile(content, path)
+            else:
+                write_text(path, content)
     for name, difference in result.differences.items():
         if not difference <= _TOLERANCE:
             raise RunError(

@@ -1,7 +1,7 @@
 """The run behind `rampup predict`: an answer for every row, in the rows' order."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -89,12 +89,8 @@ def _batches(
             with blaming_the_workload("The workload cannot predict these rows."):
                 measured: Mapping[str, Any] = measure(pooled, share)
             own = {"row": share.rows[: share.real]} | {name: each.columns[0] for name, each in measured.items()}
-            yield dict(_in_order([part for part in run.gather(own) if len(part["row"])]))
+            parts = [part for part in run.gather(own) if len(part["row"])]
+            order = np.concatenate([part["row"] for part in parts]).argsort()
+            yield {name: joined([part[name] for part in parts])[order] for name in parts[0]}
             done = min(done + size, len(feed))
             run.record("predict", progress=done / len(feed))
-
-
-def _in_order(parts: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
-    order = np.concatenate([part["row"] for part in parts]).argsort()
-    for name in parts[0]:
-        yield name, joined([part[name] for part in parts])[order]

@@ -64,7 +64,8 @@ def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection
     running = recipe.replace(**real | {key: getattr(declared, key) for key in foreign} | wanted)
     notes = _adjust(optimizer, real, running, changes.keys() - set(foreign))
     if not replacing:
-        lacking = [key for key in _HYPERPARAMETERS if key in changes and not _has(optimizer, key)]
+        present = {key for group in optimizer.param_groups for key in group}
+        lacking = [key for key in _HYPERPARAMETERS if key in changes and key not in present]
         notes += [f"The workload's optimizer has no {key}, so only its function can use that." for key in lacking]
         return BuiltOptimizer(optimizer, running, notes, is_users=True)
     successor, note = _successor(optimizer, running, foreign)
@@ -132,10 +133,6 @@ def _setting(group: dict[str, Any], key: str) -> Any:
         value = tuple(map(float, group[key])) if key == "betas" else float(group[key])
         return getattr(Recipe(**{key: value}), key)
     return None
-
-
-def _has(optimizer: optim.Optimizer, key: str) -> bool:
-    return any(key in group for group in optimizer.param_groups)
 
 
 def _adjust(optimizer: optim.Optimizer, real: dict[str, Any], recipe: Recipe, changed: Collection[str]) -> list[str]:

@@ -124,6 +124,10 @@ def apply_settings(recipe: Recipe, world: World, device: torch.device, native: b
         TF32.override(lambda: _set_tf32(True))
     elif native:
         TF32.override(lambda: _set_tf32(False))
+    _tune_allocator(recipe, world)
+
+
+def _tune_allocator(recipe: Recipe, world: World) -> None:
     if recipe.strategy == "fsdp" and world.size > 1 and GLIBC:
         GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**20)  # Or the blocks that are gathered and freed would stay as holes.
     elif recipe.fuses("allocator") and GLIBC:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from rampup.distributed.collectives import is_expanded
 from rampup.engine.backend import LossScale
@@ -190,8 +190,7 @@ def _is_extra(name: str, value: Any) -> bool:
 
 def _like_current(tensor: Tensor, current: Any, device: torch.device) -> Tensor:
     """A copy on the device of the extra state that it replaces, which a model need not move with its weights."""
-    devices: list[torch.device] = []
-    tree_map_only(Tensor, lambda each: devices.append(each.device), current)
+    devices = [leaf.device for leaf in tree_leaves(current) if isinstance(leaf, Tensor)]
     return tensor.to(devices[0] if devices else device, copy=True)
 
 

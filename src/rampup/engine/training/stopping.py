@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from rampup.engine.training.curve_warnings import evaluations_since_best, falls_with_the_loss
 from rampup.engine.training.loop import Ending, Stretch, Training
+from rampup.engine.training.warning_signs import evaluations_since_best, falls_with_the_loss
 from rampup.faults.signals import is_preemption
 
 

@@ -14,13 +14,13 @@ from rampup.engine.context import RunContext
 from rampup.engine.identity import identity_of
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
 from rampup.engine.storage import load_weights, save_weights
-from rampup.engine.training import events, periods, stopping
+from rampup.engine.training import periods, stopping
 from rampup.engine.training.checkpoints import Checkpointer
-from rampup.engine.training.curve_warnings import final_warnings
-from rampup.engine.training.loop import Ending, Hook, Training, train
+from rampup.engine.training.loop import Ending, Hook, Stretch, Training, train
 from rampup.engine.training.progress import Progress
 from rampup.engine.training.resume import earlier_result, restore
 from rampup.engine.training.validation import final_scores, validate
+from rampup.engine.training.warning_signs import final_warnings, warn_of_stragglers, warn_of_the_curve
 from rampup.errors import InputError
 from rampup.faults.heartbeat import SAVING
 from rampup.faults.signals import stop_requests
@@ -65,13 +65,13 @@ def run_training(run: RunContext) -> Result:
 def _hooks(run: RunContext, recipe: Recipe, signals: Sequence[int], checkpointer: Checkpointer) -> list[Hook]:
     """Lists all that happens at a sync, in order."""
     return [
-        partial(events.log_progress, recipe),
-        partial(events.warn_of_stragglers, StragglerWatch(run.gather)),
+        partial(_log_progress, recipe),
+        partial(warn_of_stragglers, StragglerWatch(run.gather)),
         periods.raise_first_loss,
         stopping.on_divergence,
         validate,
         stopping.on_a_doubtful_direction,
-        events.warn_of_the_curve,
+        warn_of_the_curve,
         stopping.early,
         periods.next_period,
         stopping.at_the_end,
@@ -79,6 +79,22 @@ def _hooks(run: RunContext, recipe: Recipe, signals: Sequence[int], checkpointer
         stopping.at_the_time_limit,
         checkpointer.when_due,
     ]
+
+
+def _log_progress(recipe: Recipe, training: Training, stretch: Stretch) -> None:
+    """Records the stretch. `recipe` is as it really runs."""
+    run, progress = training.run, training.progress
+    periods_done = run.period + progress.samples / training.total_samples
+    run.record(
+        "train",
+        step=progress.steps,
+        samples=progress.earlier_samples + progress.samples,
+        progress=periods_done / len(run.workload.periods or [None]),
+        seconds=progress.seconds,
+        loss=stretch.loss.mean if stretch.loss.weight else None,
+        lr=recipe.peak_lr * stretch.last.lr_factor,
+        samples_per_second=stretch.samples / stretch.seconds,
+    )
 
 
 def _finish(training: Training, ending: Ending, resumed_from_step: int | None) -> Result:

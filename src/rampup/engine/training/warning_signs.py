@@ -1,8 +1,10 @@
-"""Signs in a run's history that something is wrong with it. Each function gives its warnings by kind."""
+"""Hooks that warn of trouble in a run, and the signs of it in the run's history. Warnings are kept by kind."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
+from rampup.engine.training.loop import Stretch, Training
+from rampup.faults.stragglers import StragglerWatch
 from rampup.runs.results import Evaluation, best_of
 
 # All are guesses. The first three are multiples of the first loss.
@@ -10,7 +12,32 @@ _COLLAPSED, _VANISHED, _DIVERGING = 0.01, 1e-6, 3
 _STALLED_EVALUATIONS = 3
 
 
-def about_the_loss(first: float | None, loss: float, step: int) -> dict[str, str]:
+def warn_of_stragglers(watch: StragglerWatch, training: Training, stretch: Stretch) -> None:
+    if training.run.world.size > 1:
+        _warn(training, watch.observe(stretch.tally.own_seconds, stretch.seconds / stretch.steps))
+
+
+def warn_of_the_curve(training: Training, stretch: Stretch) -> None:
+    """Warns of a training loss that collapses or diverges, and of a validation that has stalled."""
+    run, progress = training.run, training.progress
+    if not stretch.last.evaluate:
+        return
+    loss = progress.curve[-1].train_loss if progress.curve else progress.take_loss()
+    _warn(training, _about_the_loss(progress.first_loss, loss, progress.steps))
+    if not training.is_at_the_end and not run.recipe.patience:
+        direction = run.workload.direction_of(progress.quality_measure)
+        _warn(training, _about_a_stall(progress.curve, direction))
+
+
+def _warn(training: Training, warnings: dict[str, str]) -> None:
+    """Records each kind of warning once in a run."""
+    for kind, text in warnings.items():
+        if kind not in training.progress.warnings:
+            training.progress.warnings[kind] = text
+            training.run.record("note", text=f"Warning: {text}")
+
+
+def _about_the_loss(first: float | None, loss: float, step: int) -> dict[str, str]:
     """`loss` is a mean over many steps. One that can be negative has no scale to judge it by."""
     if first is None or first < 0 or not loss >= 0:
         return {}
@@ -33,7 +60,7 @@ def evaluations_since_best(curve: Sequence[Evaluation], direction: int) -> int:
     return sum(best is None or point.step > best.step for point in curve)
 
 
-def about_a_stall(curve: Sequence[Evaluation], direction: int) -> dict[str, str]:
+def _about_a_stall(curve: Sequence[Evaluation], direction: int) -> dict[str, str]:
     best, stalled = best_of(curve, direction), evaluations_since_best(curve, direction)
     if best is None or stalled < max(_STALLED_EVALUATIONS, len(curve) / 4):
         return {}
@@ -66,7 +93,7 @@ def final_warnings(
             f"step {best.step:,}. Unless the task is solved, that is overfitting, or label leakage into the inputs."
         )
     elif "stall" in earlier:
-        warnings |= about_a_stall(curve, direction)
+        warnings |= _about_a_stall(curve, direction)
     return list(warnings.values())
 
 
