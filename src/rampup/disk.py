@@ -8,21 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_POLL_SECONDS = 0.01  # A rank may be waiting for its next rows.
+
 
 def expanded(path: str | os.PathLike[str]) -> Path:
     """With `~` spelt out. As in a shell, a `~name` that is nobody's home stays as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
-
-
-def lock(handle: int, *, shared: bool = False, wait: bool = True) -> bool:
-    """Locks an open file or folder until it is closed. Returns False if it is taken and `wait` is off."""
-    try:
-        fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # Some network file systems have no locks, so callers must stay correct, if slower, without them.
-    return True
 
 
 @contextmanager
@@ -35,22 +26,26 @@ def making(target: Path) -> Iterator[Path | None]:
     if target.exists():
         yield None
         return
+    from filelock import FileLock  # It takes a tenth of a second to import, and most commands make nothing.
+
     target.parent.mkdir(parents=True, exist_ok=True)
-    guard = target.with_name(f".{target.name}.lock")
-    with guard.open("a") as held:
-        lock(held.fileno())
-        try:
-            if target.exists():
-                yield None
-                return
-            prefix = f".{target.name}.partial-"
-            for abandoned in [entry for entry in target.parent.iterdir() if entry.name.startswith(prefix)]:
-                remove_unless_held(abandoned)
-            with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as work, holding(Path(work)):
-                yield Path(work, "whole")
-                _publish(Path(work, "whole"), target)
-        finally:
-            guard.unlink(missing_ok=True)
+    # The soft lock is a mere file, which a holder that was killed on another machine would leave for ever.
+    guard = FileLock(target.with_name(f".{target.name}.lock"), poll_interval=_POLL_SECONDS, fallback_to_soft=False)
+    with suppress(OSError):  # Some network file systems have no locks. Then each process makes its own.
+        guard.acquire()
+    try:
+        if target.exists():
+            yield None
+            return
+        prefix = f".{target.name}.partial-"
+        for abandoned in [entry for entry in target.parent.iterdir() if entry.name.startswith(prefix)]:
+            remove_unless_held(abandoned)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as work, holding(Path(work)):
+            yield Path(work, "whole")
+            _publish(Path(work, "whole"), target)
+    finally:
+        Path(guard.lock_file).unlink(missing_ok=True)
+        guard.release()
 
 
 @contextmanager
@@ -58,7 +53,8 @@ def holding(folder: Path) -> Iterator[None]:
     """Marks a folder as in use, for as long as this process lives."""
     handle = os.open(folder, os.O_RDONLY)
     try:
-        lock(handle, shared=True)
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_SH)
         yield
     finally:
         os.close(handle)

@@ -8,13 +8,12 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rampup.disk import lock
 from rampup.errors import InputError
 from rampup.runs.files import write_text, writing
 from rampup.runs.results import Result
@@ -252,9 +251,10 @@ def locked(path: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, handle := os.open(path, os.O_RDONLY))
-            # The lock on the folder holds within a machine. Between machines, shared disks honour a lock on a file.
-            free = lock(handle, wait=False) and _record_lock(stack.enter_context((path / _LOCK).open("a")).fileno())
+            handle = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            # flock holds within a machine. Between machines GPFS honours only lockf, which filelock does not offer.
+            free = _took(fcntl.flock, handle) and _took(fcntl.lockf, stack.enter_context((path / _LOCK).open("a")))
         except OSError as error:
             raise InputError(f"Cannot use {path} as a run folder: {error.strerror}. Choose another --out.") from None
         if not free:
@@ -263,9 +263,9 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _record_lock(handle: int) -> bool:
+def _took(lock: Callable[..., object], handle: object) -> bool:
     try:
-        fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         return error.errno not in (errno.EACCES, errno.EAGAIN)  # Otherwise the disk has no locks.
     return True
