@@ -64,7 +64,6 @@ def scale(
         reference: Finished runs of the prototype, in place of running it again.
         ladder: Also measure what each technique is worth.
     """
-
     if recipe == "fast":
         raise InputError("scale starts from the prototype and never from 'fast'. Leave --recipe out, or give a file.")
     if target is not None and (reference or margin is not None):
