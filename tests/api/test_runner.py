@@ -21,6 +21,7 @@ def folder(tmp_path):
 
 def test_a_signal_that_lands_on_the_launching_thread_is_heard(folder, monkeypatch):
     """The kernel may pick any thread, as for `kill` on a suspended command. Python's handler needs the main one."""
+    heard = []
 
     def launch(self, folder):
         with stop_requests() as requests:
@@ -29,16 +30,18 @@ def test_a_signal_that_lands_on_the_launching_thread_is_heard(folder, monkeypatc
             deadline = time.monotonic() + 10
             while not requests and time.monotonic() < deadline:
                 time.sleep(0.01)
-            return Done(folder, was_stopped=bool(requests))
+            heard.extend(requests)
+            return Done(folder)
 
     monkeypatch.setattr(Executor, "_launch", launch)
-    assert Runner("toy", Display(quiet=True), training=True).run(folder, "Training").was_stopped
+    Runner("toy", Display(quiet=True), training=True).run(folder, "Training")
+    assert heard == [signal.SIGTERM]
 
 
 def test_ctrl_c_just_as_a_trial_ends_still_stops_the_command(folder, monkeypatch):
     def launch(self, folder):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return Done(folder, was_stopped=False)
+        return Done(folder)
 
     monkeypatch.setattr(Executor, "_launch", launch)
     with pytest.raises(KeyboardInterrupt):

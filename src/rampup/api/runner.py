@@ -52,9 +52,8 @@ class Runner:
             while not future.done():  # A signal that lands on another thread is noted only once this one wakes.
                 wait([future], _WAKE_SECONDS)
             done = future.result()
-            was_stopped = done.was_stopped or bool(requests)
-        if was_stopped and not self._training:
-            raise KeyboardInterrupt
+            if requests and not self._training:
+                raise KeyboardInterrupt
         return done
 
     def describe(self, spec: RunSpec) -> Description:

@@ -1,9 +1,8 @@
 """Starting runs on free devices: in this process, forked, or under `srun`."""
 
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -23,7 +22,6 @@ class Done:
     """A run that has ended without an error."""
 
     folder: RunFolder
-    was_stopped: bool = False  # by a signal
     record: Stored | None = None  # if this process made it. On another node than rank 0's, the file may show late.
 
     def read(self, kind: type[Kind]) -> Kind:
@@ -59,20 +57,16 @@ class Executor:
         Each has a thread of its own, since a thread keeps the cores that it was pinned to.
         """
         ids = self.pool.take(need)
-        future: Future[Outcome] = Future()
 
-        def run() -> None:
+        def run() -> Outcome:
             try:
-                try:
-                    outcome = work(ids)
-                finally:
-                    self.pool.give_back(need, ids)
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(outcome)
+                return work(ids)
+            finally:
+                self.pool.give_back(need, ids)
 
-        threading.Thread(target=run, daemon=True).start()
+        thread = ThreadPoolExecutor(max_workers=1)
+        future = thread.submit(run)
+        thread.shutdown(wait=False)
         return future
 
     def close(self) -> None:
@@ -83,6 +77,8 @@ class Executor:
     def _launch(self, folder: RunFolder) -> Done:
         spec = RunSpec.read(folder.spec)
         if spec.nodes > 1 or steps.PYTHON_VARIABLE in os.environ:
-            return Done(folder, steps.run_step(folder, spec.nodes, spec.ranks_per_node))
-        self._launcher = self._launcher or LocalLauncher()
-        return Done(folder, self._launcher.run(folder, spec.ranks_per_node))
+            steps.run_step(folder, spec.nodes, spec.ranks_per_node)
+        else:
+            self._launcher = self._launcher or LocalLauncher()
+            self._launcher.run(folder, spec.ranks_per_node)
+        return Done(folder)

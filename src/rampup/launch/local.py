@@ -48,8 +48,8 @@ class LocalLauncher:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(writing)
 
-    def run(self, folder: RunFolder, devices: int) -> bool:
-        """Runs the folder's spec, and raises the first failure, if any. Returns whether it was asked to stop.
+    def run(self, folder: RunFolder, devices: int) -> None:
+        """Runs the folder's spec, and raises the first failure, if any.
 
         A signal asks the ranks to save and stop. A second Ctrl-C ends them at once, and so does a stall.
         """
@@ -79,7 +79,6 @@ class LocalLauncher:
             raise KeyboardInterrupt
         if failure := first_failure(folder, devices, codes):
             raise failure.error()
-        return stopped
 
     # To the supervisor, the run in the server is one child.
 

@@ -27,8 +27,8 @@ def require_nodes(nodes: int) -> None:
         )
 
 
-def run_step(folder: RunFolder, nodes: int, devices: int) -> bool:
-    """Runs the folder's spec, and raises the first failure, if any. Returns whether it was asked to stop."""
+def run_step(folder: RunFolder, nodes: int, devices: int) -> None:
+    """Runs the folder's spec, and raises the first failure, if any."""
     folder.clear_ranks()
     counts = [f"--nodes={nodes}", f"--ntasks={nodes * devices}", f"--ntasks-per-node={devices}"]
     if cores := number("SLURM_CPUS_PER_TASK"):  # srun does not inherit it. Fewer tasks than allocated get more each.
@@ -48,4 +48,3 @@ def run_step(folder: RunFolder, nodes: int, devices: int) -> bool:
             last = folder.log(0).read_text(errors="replace").strip().splitlines()[-3:]
             failure = first_failure(folder, nodes * devices)
             raise failure.error() if failure else RunError("\n".join([f"srun failed. See {folder.log(0)}.", *last]))
-        return bool(requests)
