@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from rampup.bench import slurm_attempts
-from rampup.bench.commands import BASH, in_container
+from rampup.bench.commands import BASH
 from rampup.bench.file import SweepFile
 from rampup.bench.gpus import Gpu, Meter, find_gpus
 from rampup.bench.outdated import command_identity
@@ -123,8 +123,8 @@ class Attempts:
         if not run.container:
             return [*BASH, run.command or ""]
         gpus = [] if self.file.systems[run.system].cpu else ids
-        name = _container_name(folder)
-        return in_container(run.container, name, run.command or "", run.folder, gpus, self.variables(run))
+        start = run.container.words(run.folder, gpus, _container_name(folder), self.variables(run))
+        return [*start, *BASH, run.command or ""]
 
     def _here(self, task: Task, ids: list[int], folder: Path) -> Attempt:
         run, on_gpus = task.run, task.need.kind == "GPU"
@@ -186,7 +186,7 @@ def _preparations(run: Run) -> list[list[str]]:
     script, container = f"set -e\n{run.preparation}", run.container
     if container is None:
         return [[*BASH, script]] if run.preparation else []
-    lines = in_container(container, f"rampup-{digest(script)}", script, run.folder, (), ())
+    lines = [*container.words(run.folder, (), f"rampup-{digest(script)}"), *BASH, script]
     return list(filter(None, (container.build, lines if run.preparation else None)))
 
 

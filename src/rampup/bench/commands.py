@@ -1,12 +1,8 @@
-"""A foreign command's text and arguments. Whatever fills a placeholder stays text to the shell."""
+"""A foreign command's text. Whatever fills a placeholder stays text to the shell."""
 
-import csv
-import io
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-
-from rampup.runs.files import Record
+from collections.abc import Mapping
 
 BASH = ("bash", "-o", "pipefail", "-c")  # Or a failure before `| tee` would pass for success.
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
@@ -45,31 +41,3 @@ def _quoted(text: str, quote: str) -> str:
     if _NUMBERS.fullmatch(text) or shlex.quote(text) == text:
         return text
     return f"{quote}{shlex.quote(text)}{quote}" if quote in ("'", '"') else shlex.quote(text)
-
-
-class Container(Record):
-    engine: str
-    image: str
-    build: list[str] = []  # the command that makes the image
-    mounts: dict[str, str] = {}  # by the path inside, the host's
-
-
-def in_container(
-    container: Container, name: str, command: str, folder: str | None, gpus: Sequence[int], variables: Iterable[str]
-) -> list[str]:
-    """Builds the engine's command line. Variables go by name, so that no value shows in a list of processes."""
-    words = [container.engine, "run", "--rm", "--name", name, "--ipc=host"]
-    if container.engine == "podman":
-        words += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
-    elif gpus:
-        words += ["--gpus", _fields([f"device={','.join(map(str, gpus))}"])]
-    for inside, outside in container.mounts.items():
-        words += ["--mount", _fields(["type=bind", f"source={outside}", f"target={inside}"])]
-    words += [word for variable in variables for word in ("--env", variable)]
-    return [*words, *(["--workdir", folder] if folder else []), "--", container.image, *BASH, command]
-
-
-def _fields(fields: list[str]) -> str:
-    """Joins fields into a line of CSV, which is how the engines read these options."""
-    csv.writer(line := io.StringIO()).writerow(fields)
-    return line.getvalue().removesuffix("\r\n")

@@ -11,7 +11,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, cast
 
-from rampup.bench.commands import PLACEHOLDER, Container, filled
+from rampup.bench.commands import PLACEHOLDER, filled
 from rampup.bench.document import Document
 from rampup.bench.file import Benchmark, SweepFile, System, Value, merged, param_key
 from rampup.bench.standard import TEMPLATES, as_workload
@@ -19,6 +19,7 @@ from rampup.digests import short_digest
 from rampup.disk import expanded
 from rampup.durations import parse_duration
 from rampup.errors import InputError, unknown
+from rampup.launch.container import Container
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import checked_settings
 from rampup.runs.files import Record

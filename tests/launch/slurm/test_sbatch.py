@@ -14,9 +14,10 @@ from rampup import InputError
 from rampup.api.submit import prepare
 from rampup.distributed.allocation import host_names, require_consistent_tasks
 from rampup.distributed.rendezvous import find_rendezvous
+from rampup.launch.container import Container
 from rampup.launch.sites import load_site
 from rampup.launch.slurm import queue
-from rampup.launch.slurm.sbatch import Container, JobRequest, batch_script
+from rampup.launch.slurm.sbatch import JobRequest, batch_script
 from rampup.launch.slurm.steps import run_step
 from rampup.launch.slurm.submit import Submission
 from rampup.report.live import Display
@@ -71,9 +72,8 @@ def test_users_text_adds_no_line_to_the_script_or_is_refused(text, key):
     ],
 )
 def test_a_container_wraps_each_task_and_the_cores_are_repeated_on_srun(runtime, expected):
-    script = batch_script(
-        job(container=Container("my image", runtime, ["/a b", "/c"]), gpus_per_node=4, cores_per_task=12)
-    )
+    container = Container(engine=runtime, image="my image", mounts={"/a b": "/a b", "/c": "/c"})
+    script = batch_script(job(container=container, gpus_per_node=4, cores_per_task=12))
     assert srun_arguments(script)[1:-5] == ["--cpus-per-task=12", *expected, "python"]
 
 

@@ -4,9 +4,9 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from rampup.errors import InputError
+from rampup.launch.container import Container
 from rampup.launch.slurm.steps import PYTHON_VARIABLE
 from rampup.runs.folder import RunFolder
 from rampup.secrets import hidden_in_shell, hidden_words, shell_line, shell_word
@@ -15,13 +15,7 @@ MOST_REQUEUES = 100
 
 _OWN_OPTIONS = ("job-name", "array", "output")
 _NAME = r"\w[\w.,+@-]*"
-
-
-@dataclass(frozen=True)
-class Container:
-    image: str
-    runtime: Literal["pyxis", "apptainer"]
-    mounts: Sequence[str] = ()
+_OPTION = r"--[a-z][a-z-]*(=.+)?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,23 +50,19 @@ def batch_script(job: JobRequest) -> str:
     if not job.resumable:
         return "\n".join([*lines, _srun(job), "status=$?", "", f'echo "$status" > {status}', 'exit "$status"', ""])
     marker = shlex.quote(str(job.folder.requeue))
-    return "\n".join(
-        [
-            *lines,
-            f"rm -f {marker}",
-            *(_planner(job) if job.words[0] == "scale" else [_srun(job), "status=$?"]),
-            "",
-            "# A run that was told that its time is up has saved, and left this file. A crash or a cancel leaves none.",
-            f'if [ -e {marker} ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {MOST_REQUEUES} ] &&',
-            '  [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then',
-            '  scontrol requeue "$SLURM_JOB_ID"',
-            "else",
-            f'  echo "$status" > {status}',
-            "fi",
-            'exit "$status"',
-            "",
-        ]
-    )
+    lines += [
+        f"rm -f {marker}",
+        *(_planner(job) if job.words[0] == "scale" else [_srun(job), "status=$?"]),
+        "",
+        "# A run that was told that its time is up has saved, and left this file. A crash or a cancel leaves none.",
+        f'if [ -e {marker} ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {MOST_REQUEUES} ] &&',
+        '  [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then',
+        '  scontrol requeue "$SLURM_JOB_ID"',
+        "else",
+        f'  echo "$status" > {status}',
+        "fi",
+    ]
+    return "\n".join([*lines, 'exit "$status"', ""])
 
 
 def _directives(job: JobRequest) -> list[str]:
@@ -93,9 +83,7 @@ def _directives(job: JobRequest) -> list[str]:
         "mail-type": job.mail and "END,FAIL",
         "signal": job.resumable and (f"B:USR1@{notice}" if job.words[0] == "scale" else f"USR1@{notice}"),
     }
-    extra = [
-        _matching(r"--[a-z][a-z-]*(=.+)?", option, "of the form --name=value").partition("=") for option in job.options
-    ]
+    extra = [_matching(_OPTION, option, "of the form --name=value").partition("=") for option in job.options]
     for name, _, _ in extra:
         if any(own.startswith(name.removeprefix("--")) for own in _OWN_OPTIONS):
             raise InputError(f"rampup follows a job by its name and its one output, so {name} cannot be passed on.")
@@ -149,17 +137,6 @@ def _planner(job: JobRequest) -> list[str]:
 
 def _python(job: JobRequest) -> list[str]:
     """What follows srun's own options."""
-    if (container := job.container) is None:
+    if job.container is None:
         return [job.python]
-    for path in container.mounts:
-        if re.search("[,:]", path):
-            raise InputError(f"A container cannot mount {path!r}, since it has a comma or a colon. Use another path.")
-    if container.image.startswith("-"):
-        raise InputError(f"{container.image!r} is not a container image. Give a file or an address.")
-    if container.runtime == "pyxis":
-        mounts = ",".join(f"{path}:{path}" for path in container.mounts)
-        options = {"image": container.image, "mounts": mounts, "workdir": job.working_folder}
-        return [*(f"--container-{name}={value}" for name, value in options.items()), "python"]
-    places = ["--bind", ",".join(container.mounts), "--pwd", job.working_folder]
-    gpus = ["--nv"] if job.gpus_per_node else []
-    return ["apptainer", "exec", *gpus, *places, container.image, "python"]
+    return [*job.container.words(job.working_folder, range(job.gpus_per_node)), "python"]

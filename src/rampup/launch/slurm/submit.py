@@ -12,9 +12,10 @@ from typing import Literal
 from rampup.disk import expanded
 from rampup.durations import parse_duration
 from rampup.errors import InputError
+from rampup.launch.container import Container
 from rampup.launch.sites import Site, load_site
 from rampup.launch.slurm import queue
-from rampup.launch.slurm.sbatch import Container, JobRequest, batch_script
+from rampup.launch.slurm.sbatch import JobRequest, batch_script
 from rampup.runs.files import write_text, writing
 from rampup.runs.folder import RunFolder, default_path, require_free
 from rampup.runs.spec import RunSpec, split_reference
@@ -205,24 +206,21 @@ def _container(asked: Submission, site: Site, folder: RunFolder, caches: Sequenc
         if not (path := expanded(image).absolute()).is_file():
             raise InputError(f"The container image {image!r} does not exist. Check the path.")
         image = str(path)
-    spec = asked.spec
-    named = [spec.data, spec.init_from, split_reference(spec.workload)[0]] if spec else []
+    mounts = {str(path): str(path) for path in _mounts(asked, site, [folder.path, *filter(Path.exists, caches)])}
+    return Container(engine=runtime, image=image, mounts=dict(sorted(mounts.items())))
+
+
+def _mounts(asked: Submission, site: Site, needed: list[Path]) -> list[Path]:
+    """Leaves out a folder that lies in another."""
     given = [expanded(mount).absolute() for mount in (*site.mounts, *asked.mounts)]
     for mount in given:
         if not mount.exists():
             raise InputError(f"The folder {mount} to mount does not exist. Check the path.")
-    needed = [
-        folder.path,
-        *filter(Path.exists, caches),
-        *(_nearest_folder(Path(each)) for each in named if each),
-    ]
-    paths = {Path.cwd(), *given, *needed}
-    outermost = [path for path in paths if not any(parent in paths for parent in path.parents)]
-    return Container(image, runtime, sorted(map(str, outermost)))
-
-
-def _nearest_folder(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if each.is_dir())
+    spec, paths = asked.spec, {Path.cwd(), *given, *needed}
+    named = [spec.data, spec.init_from, split_reference(spec.workload)[0]] if spec else []
+    for path in map(Path, filter(None, named)):
+        paths.add(next(each for each in (path, *path.parents) if each.is_dir()))
+    return [path for path in paths if paths.isdisjoint(path.parents)]
 
 
 def _words(asked: Submission, folder: RunFolder, tasks: int, nodes: int) -> list[str]:
