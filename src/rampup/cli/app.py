@@ -5,9 +5,9 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 import rampup
 from rampup.cli import bench, jobs, machines, models, options, output, submit
@@ -40,6 +40,7 @@ def _rampup(
 
 @app.command(epilog="Example: `rampup scale ncf --data ml-1m --ladder`")
 def scale(
+    context: Context,
     workload: options.Workload,
     more_references: Annotated[list[Path] | None, Argument(hidden=True, metavar="RUN")] = None,
     data: options.Data = None,
@@ -69,27 +70,8 @@ def scale(
     """Find the fastest recipe that keeps the prototype's quality, and confirm it on fresh seeds."""
     if more_references and not reference:
         raise InputError(f"Unexpected argument {str(more_references[0])!r}. To name the data, use --data.")
-    flags = {"batch_size": batch_size, "lr": lr, "optimizer": optimizer, "epochs": epochs, "precision": precision}
-    outcome = rampup.scale(
-        workload,
-        data=data,
-        recipe=recipe,
-        devices=devices,
-        nodes=nodes,
-        margin=margin,
-        budget=budget,
-        target=target,
-        reference=[*(reference or ()), *(more_references or ())],
-        ladder=ladder,
-        seed=seed,
-        out=out,
-        resume=resume,
-        same_code=same_code,
-        init_from=init_from,
-        dry_run=dry_run,
-        track=track or (),
-        **options.changes(assignments, options.reserved(rampup.scale), **flags),
-    )
+    flags = context.params | {"reference": [*(reference or ()), *(more_references or ())]}
+    outcome = rampup.scale(**options.arguments(rampup.scale, flags))
     output.show(outcome, output.show_plan if dry_run else output.show_scaling, as_json)
     if not outcome.get("learns", True):
         raise Exit(1)
@@ -97,6 +79,7 @@ def scale(
 
 @app.command(epilog="Example: `rampup train ncf --recipe fast --devices 2`")
 def train(
+    context: Context,
     workload: options.Workload,
     data: options.Data = None,
     recipe: options.RecipeName = "prototype",
@@ -119,34 +102,20 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train with one recipe."""
-    flags = {"batch_size": batch_size, "lr": lr, "optimizer": optimizer, "epochs": epochs, "precision": precision}
-    result = rampup.train(
-        workload,
-        data=data,
-        recipe=recipe,
-        seed=seed,
-        out=out,
-        resume=resume,
-        same_code=same_code,
-        init_from=init_from,
-        dry_run=dry_run,
-        track=track or (),
-        **options.changes(
-            assignments, options.reserved(rampup.train), devices=devices, nodes=nodes, target=target, **flags
-        ),
-    )
+    result = rampup.train(**options.arguments(rampup.train, context.params))
     if not output.speaks():
         return
     output.show(result, output.show_plan if dry_run else output.show_training, as_json)
     if result["status"] == "interrupted":
         output.say(f"To go on, repeat the command with\n  --resume --out {shlex.quote(result['out'])}")
-    elif result["status"] not in ("completed", "dry_run"):
-        _fail(f"The run {result['status']}.", 1)
-    raise Exit(1 if result["status"] == "interrupted" else 0)
+        raise Exit(1)
+    if result["status"] not in ("completed", "dry_run"):
+        raise RunError(f"The run {result['status']}.")
 
 
 @app.command(epilog="Example: `rampup check model.py --devices 4`")
 def check(
+    context: Context,
     workload: options.Workload,
     devices: Annotated[int, Option(help="GPUs, or processes on a CPU.")] = 2,
     nodes: options.Nodes = None,
@@ -165,32 +134,14 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Before a big job, show that several ranks train as one process does."""
-    flags = {"batch_size": batch_size, "lr": lr, "optimizer": optimizer, "epochs": epochs, "precision": precision}
-    changes = options.changes(assignments, options.reserved(rampup.check), nodes=nodes, **flags)
-    result = rampup.check(
-        workload,
-        devices=devices,
-        data=data,
-        recipe=recipe,
-        seed=seed,
-        out=out,
-        init_from=init_from,
-        track=track or (),
-        **changes,
-    )
+    result = rampup.check(**options.arguments(rampup.check, context.params))
     output.show(result, output.show_check, as_json)
     if result["status"] != "passed":
-        _fail(
+        raise RunError(
             "The ranks do not train as one process does. Look for rows that depend on the rest of their batch "
             "(in-batch negatives, a batch mean, mixup), and for random draws in the model or the loss, which belong "
-            "in `transform`.",
-            1,
+            "in `transform`."
         )
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    output.error(message)
-    sys.exit(status)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Console
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 import rampup
 from rampup.cli import options, output
@@ -35,6 +35,7 @@ def workloads(
 
 @app.command(epilog="Example: `rampup predict runs/first --data new.parquet --out scores.csv`")
 def predict(
+    context: Context,
     run: Run,
     data: Annotated[str | None, Option(help="The rows. The default is the test rows, or all users.")] = None,
     out: Annotated[Path | None, Option(help="A .parquet, .jsonl or .csv file. The default is in RUN.")] = None,
@@ -50,9 +51,7 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write a prediction for every row, in order."""
-    flags = {"devices": devices, "nodes": nodes, "batch_size": batch_size, "top_k": top_k}
-    changes = options.changes(assignments, options.reserved(rampup.predict), **flags)
-    predicted = rampup.predict(run, data=data, out=out, workload=workload, same_code=same_code, **changes)
+    predicted = rampup.predict(**options.arguments(rampup.predict, context.params))
     output.show(predicted, _show_predictions, as_json)
 
 

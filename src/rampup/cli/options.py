@@ -1,13 +1,15 @@
 """The flags that the commands share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rampup.errors import InputError
+
+_NOT_PASSED_ON = ("assignments", "as_json", "more_references")
 
 
 def _recipe_flag(text: str) -> Any:
@@ -47,17 +49,24 @@ Set = Annotated[
 ]
 
 
-RECIPE_FLAGS = ("batch_size", "lr", "optimizer", "epochs", "precision")
+def arguments(function: Callable[..., Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns a command's flags into all the arguments of its function."""
+    return _given(flags) | changes_for(function, flags)
 
 
-def reserved(function: Callable[..., Any]) -> set[str]:
-    """The arguments of a command's function, which have flags of their own."""
-    return set(inspect.signature(function).parameters) - {"changes"}
+def changes_for(function: Callable[..., Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives a function's `changes`: the flags for which it has no argument, and the `--set` values."""
+    named = set(inspect.signature(function).parameters) - {"changes"}
+    others = {name: value for name, value in _given(flags).items() if name not in named}
+    return changes(flags["assignments"], named, **others)
 
 
-def changes(assignments: list[str] | None, reserved: set[str], **flags: Any) -> dict[str, Any]:
-    """The flags that were given, and the `--set` values as text, which is converted where its type is known."""
-    given = {key: value for key, value in flags.items() if value is not None}
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None and name not in _NOT_PASSED_ON}
+
+
+def changes(assignments: list[str] | None, reserved: set[str], **given: Any) -> dict[str, Any]:
+    """The flags that were `given`, and the `--set` values as text, which is converted where its type is known."""
     for assignment in assignments or ():
         name, equals, text = (part.strip() for part in assignment.partition("="))
         key = name.replace("-", "_")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 app = Typer()
 
 _VERBS = ("train", "scale", "run", "doctor")
+_OWN_FLAGS = ("sbatch", "no_load", "dry_run", "wait", "as_json")  # The others are named as in a `Submission`.
 
 
 def _in(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -27,14 +28,14 @@ def _in(panel: str, text: str, *names: str, **settings: Any) -> Any:
 @app.command(epilog="Example: `rampup submit --site jureca --nodes 2 --time 2h -- train model.py`")
 def submit(
     context: Context,
-    command: Annotated[list[str], Argument(metavar="-- train|scale|run|doctor ...", show_default=False)],
+    words: Annotated[list[str], Argument(metavar="-- train|scale|run|doctor ...", show_default=False)],
     site: Annotated[str, Option(help="A built-in site such as jureca, or a TOML file.")] = "slurm",
     nodes: Annotated[int | None, _in("Resources", "The default is 1.", min=1)] = None,
     devices: Annotated[
         int | None, _in("Resources", "Ranks on each node. The default is the site's GPUs.", min=1)
     ] = None,
     gpus: Annotated[int | None, _in("Resources", "On each node. The default is one for each rank.", min=0)] = None,
-    cpus_per_task: Annotated[int | None, _in("Resources", "Cores for each rank.", min=1)] = None,
+    cores: Annotated[int | None, _in("Resources", "Cores for each rank.", "--cpus-per-task", min=1)] = None,
     time: Annotated[str | None, _in("Resources", "Such as 90m, 2h or 1-12:00:00. The default is 1h.")] = None,
     account: Annotated[str | None, _in("Slurm", "The account to charge.")] = None,
     partition: Annotated[str | None, _in("Slurm", "In place of the site's.")] = None,
@@ -42,12 +43,12 @@ def submit(
     name: Annotated[str | None, _in("Slurm", "The job's name.", "--name")] = None,
     mail: Annotated[str | None, _in("Slurm", "An address to tell when the job ends.")] = None,
     sbatch: Annotated[list[str] | None, _in("Slurm", "Any other option, as in --sbatch=--mem=64G.")] = None,
-    module: Annotated[list[str] | None, _in("Software", "A module to load, after the site's.")] = None,
+    modules: Annotated[list[str] | None, _in("Software", "A module to load, after the site's.", "--module")] = None,
     container: Annotated[str | None, _in("Software", "An image that has rampup in it.")] = None,
     container_runtime: Annotated[
         Literal["pyxis", "apptainer"] | None, _in("Software", "The default is Apptainer for a .sif file, else pyxis.")
     ] = None,
-    mount: Annotated[list[str] | None, _in("Software", "One more folder for the container to see.")] = None,
+    mounts: Annotated[list[str] | None, _in("Software", "One more folder for the container to see.", "--mount")] = None,
     out: options.Out = None,
     no_load: Annotated[bool, Option("--no-load", help="Do not load the workload here first.")] = False,
     dry_run: Annotated[
@@ -61,26 +62,8 @@ def submit(
     from rampup.launch.slurm import submit as slurm
     from rampup.report.live import Display
 
-    asked = slurm.Submission(
-        words=command,
-        out=out,
-        site=site,
-        nodes=nodes,
-        devices=devices,
-        gpus=gpus,
-        cores=cpus_per_task,
-        time=time,
-        account=account,
-        partition=partition,
-        dev=dev,
-        name=name,
-        mail=mail,
-        modules=module or (),
-        options=sbatch or (),
-        container=container,
-        container_runtime=container_runtime,
-        mounts=mount or (),
-    )
+    given = {name: value for name, value in context.params.items() if value is not None and name not in _OWN_FLAGS}
+    asked = slurm.Submission(**given, options=sbatch or ())
     display = Display()
     use_cache_of(site)
     request, script = prepare(_with_command(asked, context), display, load=not no_load)
@@ -123,9 +106,7 @@ def _with_command(asked: "Submission", context: Context) -> "Submission":
         first, second = (*flags["command"], "")[:2]
         found["script"] = second if Path(first).name.startswith("python") and second.endswith(".py") else first
     elif verb != "doctor":
-        recipe_flags = {name: flags[name] for name in options.RECIPE_FLAGS}
-        changes = options.changes(flags["assignments"], options.reserved(getattr(rampup, verb)), **recipe_flags)
+        changes = options.changes_for(getattr(rampup, verb), flags | {"devices": None, "nodes": None})
         spec = build_spec(flags["workload"], flags["data"], flags["recipe"], flags["seed"], flags["init_from"], changes)
-        target = {"target": flags["target"]} if verb == "train" and flags["target"] is not None else {}
-        found["spec"] = spec.replace(kind=verb, settings=spec.settings | target, same_code=flags["same_code"])
+        found["spec"] = spec.replace(kind=verb, same_code=flags["same_code"])
     return dataclasses.replace(asked, **found)
