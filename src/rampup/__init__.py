@@ -4,42 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rampup.adapters.dali import Dali
-    from rampup.adapters.keras import from_keras
-    from rampup.adapters.scheduler import from_scheduler
-    from rampup.api.check import check
-    from rampup.api.export import export
-    from rampup.api.predict import predict
-    from rampup.api.scale import scale
-    from rampup.api.train import train
-    from rampup.errors import InputError, RunError
-    from rampup.loader.loader import Loader
-    from rampup.loader.ragged import Ragged
-    from rampup.readers.images.reading import read_images
-    from rampup.recipe import Recipe
-    from rampup.techniques.technique import OptimizerTechnique, Technique
-    from rampup.workload import Pooled, Workload
-
-__all__ = [
-    "Dali",
-    "InputError",
-    "Loader",
-    "OptimizerTechnique",
-    "Pooled",
-    "Ragged",
-    "Recipe",
-    "RunError",
-    "Technique",
-    "Workload",
-    "check",
-    "export",
-    "from_keras",
-    "from_scheduler",
-    "predict",
-    "read_images",
-    "scale",
-    "train",
-]
+    from rampup.adapters.dali import Dali as Dali
+    from rampup.adapters.keras import from_keras as from_keras
+    from rampup.adapters.scheduler import from_scheduler as from_scheduler
+    from rampup.api.check import check as check
+    from rampup.api.export import export as export
+    from rampup.api.predict import predict as predict
+    from rampup.api.scale import scale as scale
+    from rampup.api.train import train as train
+    from rampup.errors import InputError as InputError
+    from rampup.errors import RunError as RunError
+    from rampup.loader.loader import Loader as Loader
+    from rampup.loader.ragged import Ragged as Ragged
+    from rampup.readers.images.reading import read_images as read_images
+    from rampup.recipe import Recipe as Recipe
+    from rampup.techniques.technique import OptimizerTechnique as OptimizerTechnique
+    from rampup.techniques.technique import Technique as Technique
+    from rampup.workload import Pooled as Pooled
+    from rampup.workload import Workload as Workload
 
 # Names load on first use, so that someone who wants only the loader imports only the loader.
 _HOMES = {
@@ -62,6 +44,7 @@ _HOMES = {
     "scale": "api.scale",
     "train": "api.train",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:

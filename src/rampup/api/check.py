@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from rampup.api.folders import as_dict, out_path
 from rampup.api.request import PathLike, build_spec, require_alone
 from rampup.api.runner import Runner
 from rampup.errors import InputError
 from rampup.recipe import Recipe
 from rampup.report.live import Display
 from rampup.report.tracking import checked_trackers, tracked
-from rampup.runs.folder import claim
+from rampup.runs.folder import claim, out_path
 from rampup.tuning.check import check as compare
 
 
@@ -40,9 +39,9 @@ def check(
         raise InputError("check compares several ranks with one process. Give --devices 2 or more.")
     runner, trackers = Runner(workload, Display(quiet)), checked_trackers(track)
     runner.require(spec.devices, spec.nodes)
-    with closing(runner), claim(out_path(out, spec), spec) as folder:
+    with closing(runner), claim(out_path(out, spec.workload, "check"), spec) as folder:
         result = compare(spec, folder, runner)
         result.write(folder.path / "check.json")
         with tracked(folder.path, trackers, runner.say) as record:
             record(config=spec.settings, summary={each.what: each.difference for each in result.differences})
-        return as_dict(result, folder)
+        return folder.returned(result)

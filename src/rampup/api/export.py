@@ -6,7 +6,7 @@ from typing import Any
 
 from rampup.api.request import PathLike
 from rampup.api.runner import Runner
-from rampup.api.trained_run import making_output, spec_for_trained
+from rampup.api.trained_run import make_output, spec_for_trained
 from rampup.disk import expanded
 from rampup.errors import unknown
 from rampup.report.live import Display
@@ -41,7 +41,5 @@ def export(
     target = expanded(Path(run, "export") if out is None else out).absolute()
     if target.is_dir() and not target.is_symlink() and target != Path.cwd() and not any(target.iterdir()):
         target.rmdir()
-    with making_output(spec, target, Runner(workload or spec.workload, Display(quiet)), "Exporting") as folder:
-        result = Exported.read(folder.result)
-    files = sorted(str(path.relative_to(target)) for path in target.rglob("*") if path.is_file())
-    return {"status": "completed", **result.model_dump(), "files": files, "out": str(target)}
+    result = make_output(spec, target, Runner(workload, Display(quiet)), "Exporting", Exported)
+    return result | {"files": sorted(str(path.relative_to(target)) for path in target.rglob("*") if path.is_file())}

@@ -5,7 +5,7 @@ from typing import Any
 from rampup.api.data import locate
 from rampup.api.request import PathLike
 from rampup.api.runner import Runner
-from rampup.api.trained_run import making_output, spec_for_trained
+from rampup.api.trained_run import make_output, spec_for_trained
 from rampup.disk import expanded
 from rampup.errors import InputError
 from rampup.recipe import Recipe
@@ -48,6 +48,4 @@ def predict(
         raise InputError(f"--out {out} has none of the endings {', '.join(ENDINGS)}. Give it one, or name a folder.")
     display = Display(quiet)
     spec = spec.replace(rows_path=None if data is None else locate(data, display))
-    with making_output(spec, target, Runner(workload or spec.workload, display), "Predicting") as folder:
-        result = Predictions.read(folder.result)
-    return {"status": "completed", **result.model_dump(), "out": str(target)}
+    return make_output(spec, target, Runner(workload, display), "Predicting", Predictions)

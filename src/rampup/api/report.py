@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rampup.api.folders import as_dict
 from rampup.bench.comparing import Change, compare
 from rampup.bench.results import Sweep
 from rampup.bench.sweep import SUMMARY
@@ -30,7 +29,7 @@ def read_run(path: Path) -> dict[str, Any]:
     if (kind := RunSpec.read(folder.spec).kind) not in ("train", "scale"):
         raise InputError(f"{path} holds a run of `rampup {kind}`. Give the folder of a `train`, `scale` or `bench`.")
     record = Outcome.read(folder.outcome) if kind == "scale" else Result.read(folder.result)
-    return {"kind": kind, **as_dict(record, folder)}
+    return {"kind": kind, **folder.returned(record)}
 
 
 def read_sweep(folder: Path) -> Sweep:

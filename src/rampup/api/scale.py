@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rampup.api.folders import as_dict, out_path
 from rampup.api.request import PathLike, build_spec, command_line, require_alone
 from rampup.api.runner import Runner
 from rampup.distributed.allocation import allocated_nodes
@@ -20,7 +19,7 @@ from rampup.recipe.file import recipe_text
 from rampup.report.live import Display
 from rampup.report.tracking import checked_trackers, tracked
 from rampup.runs.files import write_text
-from rampup.runs.folder import RunFolder, claim, require_free
+from rampup.runs.folder import RunFolder, claim, out_path, require_free
 from rampup.techniques.registry import all_techniques
 from rampup.tuning import scale as tuning
 from rampup.tuning.outcome import Outcome
@@ -89,18 +88,19 @@ def scale(
         margin=margin,
         budget_seconds=math.inf if budget is None else parse_duration(budget, "budget"),
         target=target,
-        references=[Path(path) for path in references],
+        references=list(map(Path, references)),
         ladder=ladder,
     )
+    path = out_path(out, spec.workload, "scale", resume)
     if dry_run:
-        require_free(RunFolder(out_path(out, spec, resume)), spec, resume)
-        with closing(runner), tempfile.TemporaryDirectory(prefix="rampup-") as path:
-            return tuning.plan(request, RunFolder(Path(path)), runner)
-    with closing(runner), claim(out_path(out, spec, resume), spec, resume) as folder, _requeued_if_preempted(folder):
+        require_free(RunFolder(path), spec, resume)
+        with closing(runner), tempfile.TemporaryDirectory(prefix="rampup-") as scratch:
+            return tuning.plan(request, RunFolder(Path(scratch)), runner)
+    with closing(runner), claim(path, spec, resume) as folder, _requeued_if_preempted(folder):
         runner.say(f"Writing to {folder.path}. After an interruption, repeat with --out there and --resume.")
         outcome = tuning.scale(request, folder, runner)
         _store(outcome, folder, trackers, runner)
-        return as_dict(outcome, folder)
+        return folder.returned(outcome)
 
 
 def _store(outcome: Outcome, folder: RunFolder, trackers: Sequence[str], runner: Runner) -> None:

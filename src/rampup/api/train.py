@@ -5,7 +5,6 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from rampup.api.folders import as_dict, out_path
 from rampup.api.request import PathLike, build_spec, require_alone
 from rampup.api.runner import Runner
 from rampup.distributed.group import Group
@@ -13,7 +12,7 @@ from rampup.faults.signals import NOTICES, stop_requests
 from rampup.recipe import Recipe
 from rampup.report.live import Display
 from rampup.report.tracking import checked_trackers, tracked
-from rampup.runs.folder import RunFolder
+from rampup.runs.folder import RunFolder, out_path
 from rampup.runs.results import Result
 from rampup.runs.spec import RunSpec
 from rampup.workload import Workload
@@ -62,16 +61,17 @@ def train(
             require_alone("--dry-run")
             with closing(runner):
                 return {"status": "dry_run", **runner.describe(spec).model_dump(mode="json")}
-        path = partial(group.default_path, spec) if out is None and not resume else partial(out_path, out, spec, resume)
+        given_path = partial(out_path, out, spec.workload, "train", resume)
+        path = partial(group.default_path, spec) if out is None and not resume else given_path
         with closing(runner), group.claim(path, spec, resume or group.restarted) as folder:
             earlier = Result.read_if_sound(folder.result)
             if earlier and earlier.is_complete(spec.settings.get("max_steps")):
                 runner.run(folder, "Comparing")  # It trains nothing, and refuses other work.
                 runner.say(f"The run in {folder.path} is already complete.")
-                return as_dict(earlier, folder)
+                return folder.returned(earlier)
             if resume and not folder.saved_checkpoints():
                 runner.say(f"There is no checkpoint in {folder.path}, so the run starts from step 0.")
-            return as_dict(_trained(folder, spec, runner, trackers, speaks=group.world.rank == 0), folder)
+            return folder.returned(_trained(folder, spec, runner, trackers, speaks=group.world.rank == 0))
 
 
 def _trained(folder: RunFolder, spec: RunSpec, runner: Runner, trackers: Sequence[str], speaks: bool) -> Result:
@@ -82,7 +82,7 @@ def _trained(folder: RunFolder, spec: RunSpec, runner: Runner, trackers: Sequenc
     if result.message:
         runner.say(result.message)
     if result.periods and speaks:
-        from rampup.report.periods import plot_periods
+        from rampup.report.charts import plot_periods
 
         plot_periods(result, folder.periods_plot)
     return result

@@ -1,7 +1,6 @@
 """What `predict` and `export` share: the spec that opens a finished run, and an output that is whole or absent."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from rampup.api.request import PathLike, build_spec, require_alone
 from rampup.api.runner import Runner
 from rampup.disk import expanded, making
 from rampup.errors import InputError, RunError
+from rampup.runs.files import Stored
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Result
 from rampup.runs.spec import OBJECT, PLAINEST, RunSpec, split_reference
@@ -25,16 +25,11 @@ def spec_for_trained(run: PathLike, workload: Workload | PathLike | None, change
     trained, result = RunSpec.read(folder.spec), Result.read(folder.result)
     if trained.kind != "train" or result.recipe is None:
         raise InputError(f"{run} holds a run of `rampup {trained.kind}`. Give the folder of a finished `rampup train`.")
-    file, name = split_reference(trained.workload)
-    if workload is None and file and (found := Path(trained.where_now(str(file), folder.path))).is_file():
-        workload = f"{found}:{name}"
-    if workload is None and (trained.workload == OBJECT or file):
-        lost = f"{file} is gone" if file else "The run was trained from a Workload object"
-        raise InputError(f"{lost}. Say where the workload is with --workload file.py[:name], or workload= in Python.")
+    workload = workload or _where_now(trained, folder)
     data = trained.where_now(trained.data, folder.path)
     if data and not Path(data).exists() and not set(data) & set("*?["):
         raise InputError(f"The run's data {trained.data} is gone, and ids and classes come from it. Put it back.")
-    given = build_spec(workload or trained.workload, None, result.recipe.replace(**PLAINEST), 0, None, changes)
+    given = build_spec(workload, None, result.recipe.replace(**PLAINEST), 0, None, changes)
     if given.auto_batch:
         raise InputError("auto picks a batch size for training. Give --batch-size a number.")
     options = {name: trained.where_now(value, folder.path) for name, value in trained.options.items()}
@@ -44,21 +39,34 @@ def spec_for_trained(run: PathLike, workload: Workload | PathLike | None, change
     return given.replace(**kept, hold_back=trained.hold_back, score="valid", init_from=str(folder.path))
 
 
-@contextmanager
-def making_output(spec: RunSpec, target: Path, runner: Runner, label: str) -> Iterator[RunFolder]:
-    """The run's own folder is temporary. What it makes becomes `target` only once it is whole."""
+def _where_now(trained: RunSpec, folder: RunFolder) -> str:
+    """Finds the workload of a run, which may have moved."""
+    file, name = split_reference(trained.workload)
+    if file is None and trained.workload != OBJECT:
+        return name
+    found = Path(trained.where_now(str(file), folder.path))
+    if file and found.is_file():
+        return f"{found}:{name}"
+    lost = f"{file} is gone" if file else "The run was trained from a Workload object"
+    raise InputError(f"{lost}. Say where the workload is with --workload file.py[:name], or workload= in Python.")
+
+
+def make_output(spec: RunSpec, target: Path, runner: Runner, label: str, kind: type[Stored]) -> dict[str, Any]:
+    """Returns the run's result. Its folder is temporary, and what it makes becomes `target` only once it is whole."""
     require_alone(spec.kind)
     try:
         with closing(runner), making(target) as partial:
             if partial is None:
                 raise InputError(f"{target} exists already. Choose another --out, or remove it.")
-            (folder := RunFolder(partial.parent / "run")).path.mkdir()
-            spec.replace(into=str(made := partial.with_suffix(target.suffix))).write(folder.spec)
+            folder, made = RunFolder(partial.parent / "run"), partial.with_suffix(target.suffix)
+            folder.path.mkdir()
+            spec.replace(into=str(made)).write(folder.spec)
             try:
                 runner.run(folder, label)
             except RunError as error:
                 raise type(error)(str(error).partition("\nThe stack is in")[0]) from error
-            yield folder
+            result = kind.read(folder.result)
             made.rename(partial)
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Choose another --out.") from None
+    return {"status": "completed", **result.model_dump(), "out": str(target)}

@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import NullFormatter
 
 from rampup.bench.comparing import Change
 from rampup.bench.results import THROUGHPUT, Curve, Row, Sweep
@@ -78,7 +78,7 @@ def _bars(rows: list[Row]) -> Figure | None:
     axes.barh(range(len(rows)), [each.median for each in speeds], xerr=errors, color=colours, error_kw={"linewidth": 1})
     axes.set_yticks(range(len(rows)), [f"{row.system} {row.capability} {row.setting}"[:70] for row in rows])
     axes.set(xlabel="Samples per second", ylim=(-0.6, len(rows) - 0.4))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: amount(value)))
+    axes.xaxis.set_major_formatter(lambda value, _: amount(value))
     axes.grid(False, axis="y")
     return figure
 
@@ -95,12 +95,12 @@ def _curves(curves: list[Curve]) -> Figure | None:
         speed.plot([point.devices for point in projected], [point.projected for point in projected], ":", color=colour)
         efficiency.plot(counts, [100 * (point.efficiency or 0) for point in measured], "o-", color=colour)
     speed.set(ylabel="Samples per second (dotted: projection)", ylim=(0, None))
-    speed.yaxis.set_major_formatter(FuncFormatter(lambda value, _: amount(value)))
+    speed.yaxis.set_major_formatter(lambda value, _: amount(value))
     efficiency.set(ylabel=f"Efficiency of {curves[0].scaling} scaling, %", ylim=(0, max(105, efficiency.get_ylim()[1])))
     for axes in (speed, efficiency):
         axes.set_xscale("log", base=2)
         axes.set_xlabel("Devices")
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     figure.legend(loc="outside lower center", ncols=3)
     return figure

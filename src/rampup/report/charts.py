@@ -1,16 +1,18 @@
-"""The report's charts, as inline SVG."""
+"""Charts: those of a search's report, as inline SVG, and the plot of a run's quality by period."""
 
 import io
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from rampup.runs.results import Measurement
+from rampup.runs.files import replacing
+from rampup.runs.results import Measurement, Result
 from rampup.tuning.outcome import Outcome, Trial
 from rampup.wording import amount, duration, settings_text
 
@@ -56,7 +58,7 @@ def _quality(outcome: Outcome) -> Figure:
         axes.axhline(float(level), color=WINNER, linestyle=":", linewidth=1, label=label)
     axes.set(xscale="log", xlabel="Wall time (log scale)", ylabel=f"Validation {outcome.workload.quality_measure}")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g} s"))
+    axes.xaxis.set_major_formatter(lambda value, _: f"{value:g} s")
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.legend()
     return figure
@@ -88,8 +90,8 @@ def _by_batch(measurements: Sequence[Measurement], prototype: Measurement, proto
     for axes, label in ((speed, "Samples per second"), (memory, "Peak memory per rank, GB")):
         axes.set_xscale("log", base=2)
         axes.set(xlabel="Global batch size", ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
-    speed.yaxis.set_major_formatter(FuncFormatter(lambda value, _: amount(value)))
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.0f}")
+    speed.yaxis.set_major_formatter(lambda value, _: amount(value))
     figure.legend(loc="outside lower center", ncols=2, fontsize=9)
     return figure
 
@@ -106,9 +108,8 @@ def _step(profiles: Mapping[str, Measurement]) -> Figure:
             continue
         shares = 100 * np.array([seconds.get(part, 0) for seconds in parts]) / totals
         bars = axes.barh(names, shares, left=left, color=colour, label=part, height=0.7)
-        axes.bar_label(
-            bars, [f"{share:.0f}%" if share >= 4 else "" for share in shares], label_type="center", color="w"
-        )
+        labels = [f"{share:.0f}%" if share >= 4 else "" for share in shares]
+        axes.bar_label(bars, labels, label_type="center", color="w")
         left += shares
     axes.set(xlim=(0, 100), xticks=[])
     axes.invert_yaxis()
@@ -120,6 +121,29 @@ def _step(profiles: Mapping[str, Measurement]) -> Figure:
 
 def _short(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 1 else duration(seconds)
+
+
+def plot_periods(result: Result, path: Path) -> None:
+    """The quality measure beside its baselines, whose names end with its name; and below, how many rows it is of."""
+    periods, quality = result.periods, result.quality_measure or ""
+    names = [name for name in periods[0].metrics if name == quality or name.endswith(f"_{quality}")]
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((9, 4.8), layout="constrained")
+        scores, rows = figure.subplots(2, sharex=True, height_ratios=(4, 1))
+        for name, colour in zip(names, PALETTE, strict=False):
+            label = "model" if name == quality else name.removesuffix(f"_{quality}")
+            label += f", mean {result.metrics['test'][name]:.3f}" if result.metrics else ""
+            style = {"marker": "o" if len(periods) <= 60 else "", "markersize": 3, "linewidth": 1.2}
+            values = [each.metrics.get(name) for each in periods]
+            scores.plot(values, color=colour, label=label, zorder=2 + (name == quality), **style)
+        scores.set(ylabel=f"Test {quality}")
+        figure.legend(loc="outside upper center", ncols=len(names))
+        rows.bar(range(len(periods)), [each.weights[quality] for each in periods], color=PALETTE[-1])
+        rows.set(ylabel="Rows", xlabel="Period", xlim=(-0.6, len(periods) - 0.4))
+        rows.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1))
+        rows.xaxis.set_major_formatter(lambda x, _: periods[int(x)].name if 0 <= x < len(periods) else "")
+        with replacing(path) as partial:
+            figure.savefig(partial, format="png", dpi=130)
 
 
 def as_svg(figure: Figure) -> str:

@@ -1,17 +1,16 @@
 """The progress display. It only reads the run folder, so it works the same wherever the ranks are."""
 
-import json
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
+from rampup.disk import Tail
 from rampup.runs.folder import RunFolder
 from rampup.secrets import redacted
 from rampup.wording import amount, duration, score
@@ -68,11 +67,8 @@ class Display:
             auto_refresh=False,
             disable=not (self._console.is_terminal or self._console.is_jupyter),
         )
-        task, events, log = (
-            bar.add_task(label, total=None, status="loading"),
-            _Tail(folder.events),
-            _Tail(folder.log(0)),
-        )
+        task = bar.add_task(label, total=None, status="loading")
+        recorded, log = Tail(folder.events), Tail(folder.log(0))
         logged_at = time.monotonic()
 
         def update() -> None:
@@ -80,7 +76,7 @@ class Display:
             if detailed:
                 for line in log.lines():
                     self.say(redacted(line))
-            for event in _parsed(events.lines()):
+            for event in recorded.events():
                 if "progress" in event:
                     bar.update(task, total=1, completed=event["progress"], status=_status(event))
                     if bar.disable and time.monotonic() - logged_at > _LOG_SECONDS:
@@ -95,43 +91,14 @@ class Display:
                 update()
 
         done, follower = threading.Event(), threading.Thread(target=follow, daemon=True)
-        if not bar.disable:
-            bar.start()
-        follower.start()
-        try:
-            yield
-        finally:
-            done.set()
-            follower.join()
-            update()
-            if not bar.disable:
-                bar.stop()
-
-
-class _Tail:
-    """The whole lines that a file gains."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._position = path.stat().st_size if path.exists() else 0
-
-    def lines(self) -> list[str]:
-        try:
-            with self._path.open("rb") as file:
-                file.seek(self._position)
-                whole, newline, _ = file.read().rpartition(b"\n")
-        except OSError:
-            return []
-        self._position += len(whole + newline)
-        return (whole + newline).decode(errors="replace").splitlines()
-
-
-def _parsed(lines: list[str]) -> Iterator[dict[str, Any]]:
-    for line in lines:
-        try:
-            yield json.loads(line)
-        except ValueError:
-            continue  # The rest of a line that a killed run left unfinished.
+        with nullcontext() if bar.disable else bar:
+            follower.start()
+            try:
+                yield
+            finally:
+                done.set()
+                follower.join()
+                update()
 
 
 def _status(event: dict[str, Any]) -> str:

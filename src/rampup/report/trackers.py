@@ -5,22 +5,18 @@ import os
 import select
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rampup.disk import Tail
 from rampup.extras import require
-from rampup.report.tracking import numbers_in
 
 
 class _Wandb:
     def __init__(self, folder: Path) -> None:
-        for name, value in {
-            "ERROR_REPORTING": "false",
-            "SILENT": "true",
-            "PROJECT": "rampup",
-            "NAME": folder.name,
-        }.items():
+        defaults = {"ERROR_REPORTING": "false", "SILENT": "true", "PROJECT": "rampup", "NAME": folder.name}
+        for name, value in defaults.items():
             os.environ.setdefault(f"WANDB_{name}", value)
         self._run = require("wandb").init(dir=folder)
         self._run.define_metric("*", step_metric="step")
@@ -36,9 +32,8 @@ class _Wandb:
 
 class _TensorBoard:
     def __init__(self, folder: Path) -> None:
-        self._writer = require("tensorboard.summary.writer.event_file_writer").EventFileWriter(
-            str(folder / "tensorboard")
-        )
+        writers = require("tensorboard.summary.writer.event_file_writer")
+        self._writer = writers.EventFileWriter(str(folder / "tensorboard"))
         self._step = 0
 
     def log(self, values: dict[str, float], step: int) -> None:
@@ -53,16 +48,20 @@ class _TensorBoard:
         self._writer.close()
 
 
-def _events(path: Path, position: int) -> Iterator[dict[str, Any]]:
-    ended = False
-    while not ended:
-        ended = bool(select.select([sys.stdin], [], [], 1)[0])
-        if path.exists():
-            with path.open("rb") as file:
-                file.seek(position)
-                lines = [line for line in file if line.endswith(b"\n")]
-            position += sum(map(len, lines))
-            yield from map(json.loads, lines)
+def _events(tail: Tail) -> Iterator[dict[str, Any]]:
+    while not select.select([sys.stdin], [], [], 1)[0]:
+        yield from tail.events()
+    yield from tail.events()
+
+
+def _numbers_in(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    found: dict[str, float] = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            found |= _numbers_in(value, f"{prefix}{name}/")
+        elif type(value) in (int, float) and name != "format":
+            found[prefix + name] = value
+    return found
 
 
 def _follow(folder: Path, position: int, name: str) -> None:
@@ -72,12 +71,12 @@ def _follow(folder: Path, position: int, name: str) -> None:
         """Only once there is something to say, so that a run that is refused leaves nothing."""
         return tracker or (_Wandb if name == "wandb" else _TensorBoard)(folder)
 
-    for event in _events(folder / "metrics.jsonl", position):
+    for event in _events(Tail(folder / "metrics.jsonl", position)):
         if "step" in event:
             values = event.get("metrics") or {key: event.get(key) for key in ("loss", "lr", "samples_per_second")}
-            (tracker := started()).log(numbers_in(values, f"{event['event']}/"), event["step"])
+            (tracker := started()).log(_numbers_in(values, f"{event['event']}/"), event["step"])
     if (ending := json.loads(sys.stdin.read() or "{}")) or tracker:
-        started().finish(ending.get("config") or {}, numbers_in(ending.get("summary", {})))
+        started().finish(ending.get("config") or {}, _numbers_in(ending.get("summary", {})))
 
 
 if __name__ == "__main__":

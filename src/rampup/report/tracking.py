@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rampup.disk import Tail
 from rampup.errors import unknown
 
 TRACKERS = ("wandb", "tensorboard")
@@ -29,8 +30,8 @@ def tracked(
     folder: Path, names: Sequence[str], say: Callable[[str], None], variables: Mapping[str, str] | None = None
 ) -> Iterator[Callable[..., None]]:
     """The trackers follow the folder's events from now on. Gives a function that takes `config` and `summary`."""
-    environment, events = {**os.environ, **(variables or {})}, folder / "metrics.jsonl"
-    start = str(events.stat().st_size if events.exists() else 0)
+    environment = {**os.environ, **(variables or {})}
+    start = str(Tail(folder / "metrics.jsonl").position)
     streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     command = [sys.executable, "-P", "-m", "rampup.report.trackers", str(folder), start]
     processes = {
@@ -48,13 +49,3 @@ def tracked(
             if process.wait():
                 text, key = problem.decode(errors="replace")[-300:], environment.get("WANDB_API_KEY")
                 say(f"Warning: the run is not in {name}, since {text.replace(key, '(the key)') if key else text}")
-
-
-def numbers_in(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    found: dict[str, float] = {}
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            found |= numbers_in(value, f"{prefix}{name}/")
-        elif type(value) in (int, float) and name != "format":
-            found[prefix + name] = value
-    return found

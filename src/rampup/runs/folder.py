@@ -4,7 +4,6 @@ import errno
 import fcntl
 import itertools
 import json
-import math
 import os
 import re
 import time
@@ -14,8 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
+from rampup.disk import expanded
 from rampup.errors import InputError
-from rampup.runs.files import write_text, writing
+from rampup.runs.files import Stored, write_text, writing
 from rampup.runs.results import Result
 from rampup.runs.spec import RunSpec
 
@@ -35,37 +37,31 @@ _CHECKPOINT = re.compile(r"step-\d+-[0-9a-f]{8}\.(safetensors|damaged)|\.+unname
 
 
 @dataclass(frozen=True)
+class _Entry:
+    """A member of `RunFolder` that gives the path of this name in it."""
+
+    name: str
+
+    def __get__(self, folder: "RunFolder", owner: type) -> Path:
+        return folder.path / self.name
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    @property
-    def spec(self) -> Path:
-        return self.path / "spec.json"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def outcome(self) -> Path:
-        """What `scale` writes in place of a result."""
-        return self.path / "scale.json"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def periods_plot(self) -> Path:
-        return self.path / "periods.png"
-
-    @property
-    def batch_choice(self) -> Path:
-        return self.path / "batch.json"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
+    spec = _Entry("spec.json")
+    result = _Entry("result.json")
+    outcome = _Entry("scale.json")  # what `scale` writes in place of a result
+    model = _Entry("model.safetensors")
+    events = _Entry("metrics.jsonl")
+    periods_plot = _Entry("periods.png")
+    batch_choice = _Entry("batch.json")
+    checkpoints = _Entry("checkpoints")
+    slurm = _Entry("slurm")  # what `submit` and the batch script write
+    requeue = _Entry("requeue")  # left by a run that a scheduler stopped, for the batch script to act on
+    trouble = _Entry(".trouble")  # exists as soon as any rank has failed
+    cause = _Entry("failure.json")
 
     def saved_checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -85,29 +81,6 @@ class RunFolder:
         folders = [*self.path.glob("trials/*"), self.path / "one", self.path / "many"]
         return [RunFolder(path) for path in folders if RunFolder(path).spec.exists()]
 
-    @property
-    def slurm(self) -> Path:
-        """What `submit` and the batch script write."""
-        return self.path / "slurm"
-
-    @property
-    def requeue(self) -> Path:
-        """Left by a run that a scheduler stopped, for the batch script to act on."""
-        return self.path / "requeue"
-
-    @property
-    def trouble(self) -> Path:
-        """Exists as soon as any rank has failed."""
-        return self.path / ".trouble"
-
-    @property
-    def cause(self) -> Path:
-        return self.path / "failure.json"
-
-    @property
-    def events(self) -> Path:
-        return self.path / "metrics.jsonl"
-
     def log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"
 
@@ -123,6 +96,10 @@ class RunFolder:
     def fault(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.fault.txt"
 
+    def returned(self, record: Stored) -> dict[str, Any]:
+        """Gives one of its records as a command returns it: the file's content, and the folder as "out"."""
+        return {**json.loads(record.model_dump_json()), "out": str(self.path)}
+
     def clear_ranks(self) -> None:
         """Removes what an earlier attempt said about how it ended. Its logs stay."""
         with writing(self.path):
@@ -133,7 +110,7 @@ class RunFolder:
 
     def record(self, event: str, **values: Any) -> None:
         """Appends one line to `metrics.jsonl`."""
-        line = json.dumps({"format": _EVENT_FORMAT, "event": event, **_finite(values)})
+        line = json.dumps({"format": _EVENT_FORMAT, "event": event, **to_jsonable_python(values, inf_nan_mode="null")})
         with writing(self.events), self.events.open("a", encoding="utf-8") as events:
             events.write(line + "\n")
 
@@ -150,12 +127,6 @@ def _remove(folder: Path, *patterns: re.Pattern[str]) -> None:
         folder.rmdir()
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _finite(part) for name, part in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def default_path(workload: str, kind: str, label: str | None = None) -> Path:
     """A folder under `runs/`, named after the workload and the `label`. Without one it is new and has the time."""
     name = Path(workload).stem.strip("<>").replace(" ", "-").lower()
@@ -163,9 +134,15 @@ def default_path(workload: str, kind: str, label: str | None = None) -> Path:
         return Path("runs", f"{name}-{kind}-{label}")
     # The process id parts two commands that start together, before either has made its folder.
     stem = f"{name}-{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    return next(
-        path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}" if n > 1 else stem)).exists()
-    )
+    paths = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def out_path(out: str | Path | None, workload: str, kind: str, resume: bool = False) -> Path:
+    """The folder that `--out` names, or else a new one."""
+    if out is None and resume:
+        raise InputError("--resume needs --out, the folder of the run to continue.")
+    return default_path(workload, kind) if out is None else expanded(out)
 
 
 @contextmanager

@@ -10,12 +10,12 @@ from rampup.runs.files import Stored
 from rampup.runs.identity import FREE_ON_RESUME
 from rampup.secrets import REFERENCE, hidden
 
+Kind = Literal["train", "describe", "probe", "trace", "check", "scale", "doctor", "bench", "predict", "export"]
+
 
 class RunSpec(Stored):
     format: int = 2
-    kind: Literal["train", "describe", "probe", "trace", "check", "scale", "doctor", "bench", "predict", "export"] = (
-        "train"
-    )
+    kind: Kind = "train"
     workload: str  # a registered name, `/path/file.py[:name]`, or `OBJECT`
     data: str | None = None
     options: dict[str, Any] = {}  # for the workload's function, with their secrets hidden

@@ -1,13 +1,12 @@
 """A run's time at each of its steps: how even it was, and what it would be by the clock of another run."""
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from rampup.disk import Tail
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Result
 from rampup.tuning.load import Load
@@ -47,12 +46,7 @@ class Run:
 
 def read_events(folder: RunFolder) -> list[dict[str, Any]]:
     """The whole lines of `metrics.jsonl`. A run can do without them."""
-    events = []
-    with suppress(OSError):
-        for line in folder.events.read_bytes().splitlines():
-            with suppress(ValueError):
-                events.append(json.loads(line))
-    return [event for event in events if isinstance(event, dict) and "event" in event]
+    return Tail(folder.events, 0).events()
 
 
 def held_up(result: Result, events: list[dict[str, Any]]) -> float:

@@ -17,7 +17,7 @@ from rampup.launch.sites import Site, load_site
 from rampup.launch.slurm import queue
 from rampup.launch.slurm.sbatch import JobRequest, batch_script
 from rampup.runs.files import write_text, writing
-from rampup.runs.folder import RunFolder, default_path, require_free
+from rampup.runs.folder import RunFolder, out_path, require_free
 from rampup.runs.spec import RunSpec, split_reference
 from rampup.secrets import hidden
 from rampup.wording import duration
@@ -53,10 +53,8 @@ class Submission:
 def plan(asked: Submission, caches: Sequence[Path], say: Callable[[str], None]) -> tuple[JobRequest, str]:
     """Gives the job and its script, once all is checked that can be without Slurm. A container gets the `caches`."""
     site, spec, verb = load_site(asked.site), asked.spec, asked.words[0]
-    if asked.resume and asked.out is None:
-        raise InputError("--resume needs --out, the folder of the run to continue.")
-    out = asked.out or default_path(spec.workload if spec else asked.script or "cluster", verb)
-    folder = RunFolder(expanded(out).absolute())
+    named_after = spec.workload if spec else asked.script or "cluster"
+    folder = RunFolder(out_path(asked.out, named_after, verb, asked.resume).absolute())
     offered = queue.find_partition(partition := _partition(asked, site))
     seconds = _seconds(asked, site, offered)
     tasks, gpus = _devices(asked, site, offered, say)
