@@ -9,8 +9,8 @@ from typing import Any
 from rampup.api.request import build_spec, command_line
 from rampup.api.runner import Runner
 from rampup.bench.init_file import starter_file
+from rampup.bench.plan import Workloads
 from rampup.bench.sweep import Sweeper
-from rampup.bench.workloads import Workloads
 from rampup.errors import InputError
 from rampup.report.live import Display
 from rampup.report.tracking import checked_trackers
@@ -35,7 +35,7 @@ def bench(
 ) -> dict[str, Any]:
     """Does what is left of the file's runs. Returns the content of `sweep.json`, or for a dry run the plan."""
     with closing(Runner("bench", display)) as runner:
-        sweeper = Sweeper.open(path, out, built_in, Workloads(build_spec, command_line, runner.describe), display)
+        sweeper = Sweeper(path, out, built_in, Workloads(build_spec, command_line, runner.describe), display)
         wandb = sweeper.attempts.file.wandb
         trackers = checked_trackers([*track, "wandb"] if wandb and wandb.active else track)
         if dry_run:

@@ -16,10 +16,8 @@ def find_job(number: int | None) -> queue.Job:
 
 def list_jobs(most: int | None) -> list[dict[str, Any]]:
     jobs = queue.remembered()[-(most or 0) :]
-    return [
-        job.model_dump(exclude={"format"}) | state.model_dump(exclude={"format"})
-        for job, state in zip(jobs, queue.states(jobs), strict=True)
-    ]
+    pairs = zip(jobs, queue.states(jobs), strict=True)
+    return [job.model_dump(exclude={"format"}) | state.model_dump() for job, state in pairs]
 
 
 def cancel(job: queue.Job) -> queue.State:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import sys
 import threading
 import time
@@ -9,29 +10,37 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from rampup.bench import slurm_attempts
 from rampup.bench.commands import BASH
 from rampup.bench.file import SweepFile
 from rampup.bench.gpus import Gpu, Meter, find_gpus
 from rampup.bench.outdated import command_identity
 from rampup.bench.outputs import read_outcome
-from rampup.bench.plan import Run, digest
+from rampup.bench.plan import Run, Workloads, digest
 from rampup.bench.processes import run_watched
 from rampup.bench.results import Attempt, attempt_folder
-from rampup.bench.scheduling import Task
-from rampup.bench.workloads import Workloads
 from rampup.errors import InputError, RunError
 from rampup.launch.pool import Need
+from rampup.launch.slurm import queue
+from rampup.launch.slurm.submit import Submission, plan, submit
+from rampup.readers.cache import cache_folders
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Machine
 from rampup.secrets import hidden
 from rampup.world import usable_cores
 
 _JOBS_AT_ONCE = 8  # at one site. A guess.
+_EXIT_STATUS = {"COMPLETED": 0, "TIMEOUT": None, "OUT_OF_MEMORY": 137}
 _LEAST_GENERATION = {"TF32": 8, "BF16": 8, "AMP": 7, "FP16": 7}  # CUDA's compute capability: 7 Volta, 8 Ampere
+
+
+class Task(NamedTuple):
+    run: Run
+    repeat: int
+    need: Need
 
 
 @dataclass
@@ -55,28 +64,30 @@ class Attempts:
 
     def prepare(self, run: Run) -> None:
         """Runs its shell lines and builds its image, once in a sweep, and before anything is timed."""
-        for number, words in enumerate(_preparations(run)):
-            if (key := digest(words)) in self._prepared:
-                continue
-            (folder := self.out / "preparation").mkdir(exist_ok=True)
-            log, done = folder / f"{key}.log", folder / f"{key}.done"
-            try:
-                failed = (
-                    not done.exists()
-                    and run_watched(words, log, os.environ, stop=self.stop, folder=str(self.home)).status
-                )
-                self._prepared[key] = f"Step {number + 1} of its preparation failed. See {log}." if failed else None
-            except OSError as error:
-                self._prepared[key] = f"{words[0]} cannot be started: {error.strerror}."
-            if self._prepared[key]:
-                return
-            done.touch()
+        for number, words in enumerate(_preparations(run), 1):
+            key = digest(words)
+            if key not in self._prepared:
+                self._prepared[key] = self._prepare_step(number, words, self.out / "preparation" / f"{key}.log")
+                if self._prepared[key]:
+                    return
+
+    def _prepare_step(self, number: int, words: list[str], log: Path) -> str | None:
+        """Says why it failed, if it did. One that has succeeded in an earlier call is not run again."""
+        log.parent.mkdir(exist_ok=True)
+        done = log.with_suffix(".done")
+        try:
+            if not done.exists() and run_watched(words, log, os.environ, stop=self.stop, folder=str(self.home)).status:
+                return f"Step {number} of its preparation failed. See {log}."
+        except OSError as error:
+            return f"{words[0]} cannot be started: {error.strerror}."
+        done.touch()
+        return None
 
     def attempt(self, task: Task, ids: list[int]) -> Attempt | None:
         """Makes one attempt and stores it. It is None if the sweep was stopped first."""
         folder, started = attempt_folder(self.out, task.run, task.repeat), time.time()
         on_site = task.need.kind.startswith("jobs")
-        if not (on_site and (folder / "slurm/job.json").exists()):  # A job outlives the sweep, and is waited for.
+        if not (on_site and RunFolder(folder).job.exists()):  # A job outlives the sweep, and is waited for.
             RunFolder(folder).remove_own_files()
             folder.mkdir(parents=True, exist_ok=True)
         known = {} if task.run.measuring else {"identity": command_identity(task.run)}
@@ -84,11 +95,7 @@ class Attempts:
         try:
             if unprepared:
                 raise RunError(unprepared)
-            if on_site:
-                system, variables = self.file.systems[task.run.system], self.variables(task.run)
-                found = slurm_attempts.on_site(task.run, self.workloads, system, folder, variables, self.stop)
-            else:
-                found = self._here(task, ids, folder)
+            found = self._on_site(task.run, folder) if on_site else self._here(task, ids, folder)
         except (InputError, RunError, OSError) as error:
             found = Attempt(status="failed", message=str(error))
         if self.stop.is_set():
@@ -125,6 +132,35 @@ class Attempts:
         gpus = [] if self.file.systems[run.system].cpu else ids
         start = run.container.words(run.folder, gpus, _container_name(folder), self.variables(run))
         return [*start, *BASH, run.command or ""]
+
+    def _on_site(self, run: Run, folder: Path) -> Attempt:
+        """A job that an earlier call left in the folder is waited for, and not submitted again."""
+        record = RunFolder(folder).job
+        job = queue.Job.read(record) if record.exists() else self._submitted(run, folder)
+        state = queue.follow(job, show=lambda text: None, from_start=False, stop=self.stop)
+        return read_outcome(run, folder, job.log, _EXIT_STATUS.get(state.state, 1))[0]
+
+    def _submitted(self, run: Run, folder: Path) -> queue.Job:
+        system, variables = self.file.systems[run.system], self.variables(run)
+        spec = self.workloads.spec_of(run) if run.measuring else None
+        exports = [f"export {name}={shlex.quote(value)}; " for name, value in variables.items() if "KEY" not in name]
+        script = f"{''.join(exports)}cd {shlex.quote(run.folder or '.')} || exit; {run.command}"
+        asked = Submission(
+            words=["measure", str(folder)] if spec else ["run", "--", *BASH, script],
+            out=folder,
+            site=system.site or "",
+            name=run.name,
+            nodes=run.nodes,
+            devices=spec.ranks_per_node if spec else 1,
+            gpus=0 if system.cpu else run.devices,
+            time=f"{run.timeout_seconds:.0f}s" if run.timeout_seconds else None,
+            account=system.account,
+            partition=system.partition,
+        )
+        request, text = plan(asked, cache_folders(), say=lambda text: None)
+        if spec:
+            spec.write(RunFolder(folder).spec)
+        return submit(request, text)
 
     def _here(self, task: Task, ids: list[int], folder: Path) -> Attempt:
         run, on_gpus = task.run, task.need.kind == "GPU"

@@ -1,4 +1,7 @@
-"""A YAML file as plain values that remember their lines."""
+"""A YAML file as plain values that remember their lines.
+
+ruamel only parses it. Its loaders give `off`, `10_000` and dates other types, which would rename stored runs.
+"""
 
 import re
 from collections.abc import Sequence

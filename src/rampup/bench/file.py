@@ -1,17 +1,17 @@
 """What a `benchmarks.yml` may hold. `docs/bench.md` explains each key."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
-from rampup.bench.document import Document, Place
+from rampup.bench.document import Document
 from rampup.errors import unknown
 
 Capability = Literal["FP32", "TF32", "AMP", "BF16", "FP16"]
 Value = bool | int | float | str | None
-Section = TypeVar("Section", bound=BaseModel)
 
 
 def _listed(value: Any) -> Any:
@@ -24,17 +24,19 @@ def _ids(value: Any) -> Any:
 
 class _Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", alias_generator=lambda name: name.replace("_", "-"), coerce_numbers_to_str=True
+        frozen=True, alias_generator=lambda name: name.replace("_", "-"), coerce_numbers_to_str=True
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _without_blanks(cls, given: Any) -> Any:
-        known = {field.alias for field in cls.model_fields.values()}
-        blank = (
-            [key for key, value in given.items() if value is None and key in known] if isinstance(given, dict) else ()
-        )
-        return {key: value for key, value in given.items() if key not in blank} if blank else given
+    def _known_keys_without_blanks(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = [field.alias for field in cls.model_fields.values()]
+        for key in given:
+            if key not in known:
+                raise PydanticCustomError("unknown_key", "Unknown key", {"key": key, "known": known})
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class Wandb(_Section):
@@ -106,20 +108,18 @@ def read_file(document: Document) -> SweepFile:
     try:
         return SweepFile.model_validate(document.content)
     except ValidationError as error:
-        fault = min(
-            error.errors(), key=lambda each: each["type"] != "extra_forbidden"
-        )  # A typo explains what is missing.
+        fault = min(error.errors(), key=lambda each: each["type"] != "unknown_key")  # A typo explains what is missing.
     place = fault["loc"]
-    if fault["type"] == "extra_forbidden":
-        if not re.fullmatch(r"[\w -]{1,30}", str(place[-1])):  # It may be a key that lacks the space after its colon.
-            raise document.error(place, f"Unknown key. Choose from: {', '.join(_keys_at(place[:-1]))}.")
-        raise document.error(place, unknown("key", str(place[-1]), _keys_at(place[:-1])))
+    if fault["type"] == "unknown_key":
+        key, known = fault["ctx"]["key"], fault["ctx"]["known"]
+        if not re.fullmatch(r"[\w -]{1,30}", key):  # It may be a key that lacks the space after its colon.
+            raise document.error((*place, key), f"Unknown key. Choose from: {', '.join(known)}.")
+        raise document.error((*place, key), unknown("key", key, known))
     if place[-1:] == ("[key]",):
         raise document.error(place, unknown("capability", str(place[-2]), get_args(Capability)))
     if fault["type"] == "literal_error":
-        raise document.error(
-            place, unknown(str(place[-1]), str(fault["input"]), fault["ctx"]["expected"].split("'")[1::2])
-        )
+        choices = fault["ctx"]["expected"].split("'")[1::2]
+        raise document.error(place, unknown(str(place[-1]), str(fault["input"]), choices))
     name = ".".join(map(str, place[:4])) or "the file"
     problem = "should be a mapping of keys to values" if fault["type"] in ("model_type", "dict_type") else fault["msg"]
     problem = "should be a number or text" if "params" in place[:3] and len(place) > 5 else problem
@@ -143,20 +143,3 @@ def merged(base: Template, benchmark: Benchmark) -> Benchmark:
 def param_key(name: str) -> str:
     """The recipe key or option that a parameter stands for."""
     return {"learning_rate": "lr"}.get(key := name.replace("-", "_"), key)
-
-
-def _keys_at(place: Place) -> list[str]:
-    def sections(kind: Any) -> Iterator[type[BaseModel]]:
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            yield kind
-        for each in get_args(kind):
-            yield from sections(each)
-
-    section: type[BaseModel] = SweepFile
-    steps = iter(place)
-    for step in steps:
-        kind = section.model_fields[str(step).replace("-", "_")].annotation
-        section = next(sections(kind))
-        if getattr(kind, "__origin__", None) is dict:
-            next(steps, None)  # a name of the user's
-    return [field.alias or name for name, field in section.model_fields.items()]

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rampup.bench.plan import Run
+from rampup.bench.plan import Run, Workloads
 from rampup.bench.results import Attempt, attempt_folder, attempts_of
-from rampup.bench.workloads import Workloads
 from rampup.errors import InputError, RunError
 from rampup.readers.cache import content_digest
 from rampup.recipe import Recipe

@@ -53,9 +53,8 @@ def _failure(run: Run, folder: Path, log: Path, status: int) -> Attempt:
 
 def _trained(result: Result, to_target: bool) -> Attempt:
     if result.status != "completed" or (to_target and result.stopped_by != "target"):
-        return Attempt(
-            status="failed", message=result.message or "It did not reach the target.", machine=result.machine
-        )
+        message = result.message or "It did not reach the target."
+        return Attempt(status="failed", message=message, machine=result.machine)
     metrics = result.model_dump(include={THROUGHPUT, "peak_memory_bytes"})
     metrics["seconds_to_target" if to_target else "wall_seconds"] = result.seconds
     about = result.model_dump(include={"identity", "machine", "data_label"})
@@ -89,9 +88,8 @@ def _from_json(text: str) -> dict[str, float]:
         with suppress(ValueError, RecursionError):
             content: Any = json.JSONDecoder().raw_decode(text[match.end() : match.end() + 2**16])[0]
             content = content["data"] if match[0] and isinstance(content.get("data"), dict) else content
-            found |= {
-                key: value for key, value in content.items() if type(value) in (int, float) and abs(value) < 1e300
-            }
+            numbers = {key: value for key, value in content.items() if type(value) in (int, float)}
+            found |= {key: value for key, value in numbers.items() if abs(value) < 1e300}
     for line in re.findall(r"^DLL .*", text, re.MULTILINE):  # its form for terminals
         found |= {name: float(value) for name, value in re.findall(r"([\w.]+) : (-?\d+(?:\.\d+)?)\b", line)}
     speeds = [value for name, value in found.items() if re.fullmatch(_THROUGHPUT_NAMES, name)]

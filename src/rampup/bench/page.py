@@ -19,6 +19,8 @@ from rampup.runs.tables import inert
 from rampup.wording import amount
 
 _MOST_BARS, _MOST_CHARTS = 40, 24
+_COLUMNS = ("name", "system", "benchmark", "capability", "devices", "status", "repeats", "message")
+_PARTS = ("median", "low", "high")  # of each metric
 
 
 def write_outputs(sweep: Sweep, folder: Path) -> None:
@@ -29,16 +31,11 @@ def write_outputs(sweep: Sweep, folder: Path) -> None:
 def as_csv(sweep: Sweep) -> str:
     params = list(dict.fromkeys(name for row in sweep.runs for name in row.params))
     metrics = list(dict.fromkeys(name for row in sweep.runs for name in row.metrics))
-    plain, parts = (
-        ("name", "system", "benchmark", "capability", "devices", "status", "repeats", "message"),
-        ("median", "low", "high"),
-    )
-    lines: list[list[object]] = [
-        [*plain, *(f"param.{name}" for name in params), *(f"{name}.{part}" for name in metrics for part in parts)]
-    ]
+    heading = [*_COLUMNS, *(f"param.{name}" for name in params)]
+    lines: list[list[object]] = [[*heading, *(f"{name}.{part}" for name in metrics for part in _PARTS)]]
     for row in sweep.runs:
-        figures = (getattr(row.metrics.get(name), part, None) for name in metrics for part in parts)
-        lines.append([*(getattr(row, name) for name in plain), *map(row.params.get, params), *figures])
+        figures = (getattr(row.metrics.get(name), part, None) for name in metrics for part in _PARTS)
+        lines.append([*(getattr(row, name) for name in _COLUMNS), *map(row.params.get, params), *figures])
     csv.writer(text := io.StringIO()).writerows([list(map(inert, line)) for line in lines])
     return text.getvalue()
 
@@ -47,15 +44,11 @@ def render(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
     sections: dict[str, list[Row]] = {}
     for row in sweep.runs:
         sections.setdefault(row.benchmark, []).append(row)
+    charts = {}
     with matplotlib.rc_context(STYLE):
-        charts = {
-            name: [
-                Markup(as_svg(figure))
-                for figure in (_bars(rows), _curves([each for each in sweep.curves if each.benchmark == name]))
-                if figure
-            ]
-            for name, rows in list(sections.items())[:_MOST_CHARTS]
-        }
+        for name, rows in list(sections.items())[:_MOST_CHARTS]:
+            curves = [each for each in sweep.curves if each.benchmark == name]
+            charts[name] = [Markup(as_svg(figure)) for figure in (_bars(rows), _curves(curves)) if figure]
     machines = {f"{row.system} {row.machine.device}": row for row in sweep.runs if row.machine}
     return template("sweep.html").render(
         sweep=sweep, sections=sections, charts=charts, machines=machines.values(), comparisons=comparisons
@@ -63,15 +56,12 @@ def render(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
 
 
 def _bars(rows: list[Row]) -> Figure | None:
-    rows = sorted((row for row in rows if THROUGHPUT in row.metrics), key=lambda row: row.metrics[THROUGHPUT].median)[
-        -_MOST_BARS:
-    ]
+    measured = [row for row in rows if THROUGHPUT in row.metrics]
+    rows = sorted(measured, key=lambda row: row.metrics[THROUGHPUT].median)[-_MOST_BARS:]
     if len(rows) < 2:
         return None
-    figure, speeds = (
-        Figure((9, 0.9 + 0.26 * len(rows)), layout="constrained"),
-        [row.metrics[THROUGHPUT] for row in rows],
-    )
+    speeds = [row.metrics[THROUGHPUT] for row in rows]
+    figure = Figure((9, 0.9 + 0.26 * len(rows)), layout="constrained")
     axes, kinds = figure.subplots(), sorted({row.capability for row in rows})
     errors = [[each.median - each.low for each in speeds], [each.high - each.median for each in speeds]]
     colours = [PALETTE[kinds.index(row.capability)] for row in rows]

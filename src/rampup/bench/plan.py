@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, cached_property
@@ -23,7 +23,8 @@ from rampup.launch.container import Container
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import checked_settings
 from rampup.runs.files import Record
-from rampup.runs.spec import split_reference
+from rampup.runs.results import Description
+from rampup.runs.spec import RunSpec, split_reference
 from rampup.secrets import hidden
 
 MAX_RUNS = 20_000  # A guess at where a sweep is surely a mistake.
@@ -49,18 +50,24 @@ class Measuring(Record):
         return not _ENDS.isdisjoint(self.changes)
 
 
-class Run(Record):
+class Case(Record):
+    """What a run's plan and its row of results have in common."""
+
     name: str
-    name_in_format_1: str  # It depended on where the file lay.
     system: str
     benchmark: str
     capability: str
     params: dict[str, Value]
     varied: list[str]  # the parameters that have several values
+    scaling: str
+    notes: list[str] = []  # on what the file asks for and does not get
+
+
+class Run(Case):
+    name_in_format_1: str  # It depended on where the file lay.
     pool: list[int]  # the system's device ids
     devices: int  # of those, on each node
     nodes: int
-    scaling: str
     repeats: int
     timeout_seconds: float | None
     measuring: Measuring | None = None
@@ -69,12 +76,28 @@ class Run(Record):
     container: Container | None = None
     patterns: dict[str, str] = {}
     preparation: str = ""
-    notes: list[str] = []  # on what the file asks for and does not get
 
     def as_stored_in(self, out: Path) -> "Run":
         """Under the name by which a sweep of format 1 has its attempts, if it has any."""
         is_stored = (out / "runs" / self.name_in_format_1).exists()
         return self.model_copy(update={"name": self.name_in_format_1}) if is_stored else self
+
+
+@dataclass(frozen=True)
+class Workloads:
+    """How a sweep reaches workloads: through functions that the command hands it."""
+
+    build_spec: Callable[..., RunSpec]
+    command_line: Callable[..., str]
+    describe: Callable[[RunSpec], Description]
+
+    def spec_of(self, run: Run) -> RunSpec:
+        assert run.measuring is not None
+        how = run.measuring
+        spec = self.build_spec(how.workload, how.data, how.recipe, 0, None, how.changes).replace(native=True)
+        if how.trains:
+            return spec.replace(score="valid")
+        return spec.replace(kind="bench", mode=how.mode, max_seconds=how.seconds)
 
 
 def plan_runs(document: Document, file: SweepFile, built_in: bool = False) -> list[Run]:

@@ -4,16 +4,15 @@ import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from rampup.bench.plan import Run
+from rampup.bench.plan import Case, Run
 from rampup.runs.files import Record, Stored
 from rampup.runs.results import Identified, Machine
 
 Status = Literal["completed", "failed", "out_of_memory", "timed_out", "unsupported", "pending"]
 
 THROUGHPUT = "samples_per_second"
-_FROM_RUN = ("name", "system", "benchmark", "capability", "params", "varied", "scaling", "notes")
 
 
 class Attempt(Identified):
@@ -46,15 +45,8 @@ class Spread(Record):
         return cls(median=statistics.median(values), low=low, high=high, values=list(values))
 
 
-class Row(Record):
-    name: str
-    system: str
-    benchmark: str
-    capability: str
-    params: dict[str, bool | int | float | str | None]
-    varied: list[str]
+class Row(Case):
     devices: int  # over all nodes
-    scaling: str
     command: str
     status: Status
     message: str | None
@@ -62,7 +54,6 @@ class Row(Record):
     metrics: dict[str, Spread]
     machine: Machine | None
     data_label: str | None
-    notes: list[str] = []
 
     @property
     def setting(self) -> str:
@@ -98,7 +89,7 @@ class Sweep(Stored):
     curves: list[Curve]
 
 
-def notes_of(runs: Sequence[Run | Row]) -> list[str]:
+def notes_of(runs: Sequence[Case]) -> list[str]:
     return list(dict.fromkeys(f"{run.benchmark}: {note}" for run in runs for note in run.notes))
 
 
@@ -113,18 +104,22 @@ def attempts_of(out: Path, run: Run) -> dict[int, Attempt]:
 
 def row_of(run: Run, command: str, attempts: Sequence[Attempt]) -> Row:
     """Sums up a run's attempts. A run is as bad as its worst attempt, and then has no figures."""
-    bad = next((each for each in attempts if each.status != "completed"), None)
+    bad = [each for each in attempts if each.status != "completed"]
     good = [] if bad else attempts
     names = dict.fromkeys(name for each in good for name in each.metrics)
     unless_bad: Status = "completed" if len(attempts) == run.repeats else "pending"
     return Row(
-        **{name: getattr(run, name) for name in _FROM_RUN},
+        **run.model_dump(include=set(Case.model_fields)),
         devices=run.devices * run.nodes,
         command=command,
-        status=bad.status if bad else unless_bad,
-        message=next((each.message for each in ([bad] if bad else attempts) if each.message), None),
+        status=bad[0].status if bad else unless_bad,
+        message=_first("message", bad[:1] or attempts),
         repeats=len(good),
         metrics={name: Spread.of([each.metrics[name] for each in good if name in each.metrics]) for name in names},
-        machine=next((each.machine for each in attempts if each.machine), None),
-        data_label=next((each.data_label for each in attempts if each.data_label), None),
+        machine=_first("machine", attempts),
+        data_label=_first("data_label", attempts),
     )
+
+
+def _first(member: str, attempts: Sequence[Attempt]) -> Any:
+    return next((getattr(each, member) for each in attempts if getattr(each, member)), None)

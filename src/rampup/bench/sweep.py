@@ -1,21 +1,21 @@
 """A sweep from its file to its summary. It does only the attempts that its folder lacks."""
 
 import shutil
+from collections.abc import Generator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from rampup.bench.attempts import Attempts
+from rampup.bench.attempts import Attempts, Task
 from rampup.bench.document import Document
 from rampup.bench.file import SweepFile, read_file
 from rampup.bench.outdated import set_aside_outdated
-from rampup.bench.plan import Run, plan_runs
+from rampup.bench.plan import Run, Workloads, plan_runs
 from rampup.bench.results import THROUGHPUT, Attempt, Sweep, attempt_folder, attempts_of, notes_of, row_of
 from rampup.bench.scaling import scaling_curves
-from rampup.bench.scheduling import Task, in_parallel
 from rampup.bench.standard import TEMPLATES
-from rampup.bench.workloads import Workloads
 from rampup.disk import expanded
 from rampup.errors import InputError
 from rampup.launch.executor import Executor
@@ -27,45 +27,27 @@ from rampup.secrets import hidden_in_shell, redacted, shell_line
 from rampup.wording import amount
 
 SUMMARY = "sweep.json"
-_PLANNED = {
-    "name",
-    "system",
-    "benchmark",
-    "capability",
-    "params",
-    "devices",
-    "nodes",
-    "repeats",
-    "preparation",
-    "notes",
-}
+_PLANNED = {"name", "system", "benchmark", "capability", "params", "devices", "nodes", "repeats", "notes"}
 _RETRIED = ("failed", "out_of_memory", "timed_out")
 
 
-@dataclass
 class Sweeper:
-    path: Path
-    out: Path
-    runs: list[Run]
-    attempts: Attempts
-    display: Display
-    _done: dict[str, dict[int, Attempt]] = field(default_factory=dict)  # by run, then by repeat
+    """Making one reads and checks the file."""
 
-    @classmethod
-    def open(cls, path: Path, out: Path | None, built_in: bool, workloads: Workloads, display: Display) -> Self:
-        """Reads and checks the file."""
+    def __init__(self, path: Path, out: Path | None, built_in: bool, workloads: Workloads, display: Display) -> None:
         document = Document(path)
         file = read_file(document)
         runs = plan_runs(document, file, built_in)
         _require_sites(document, file)
-        for name in dict.fromkeys(
-            run.benchmark for run in runs if run.container and not shutil.which(run.container.engine)
-        ):
+        engineless = [run.benchmark for run in runs if run.container and not shutil.which(run.container.engine)]
+        for name in dict.fromkeys(engineless):
             if file.benchmarks[name].benchmark_template in TEMPLATES:
                 display.say(f"{name} needs a container engine, and there is none. --built-in runs it without.")
-        out = expanded(out or Path("runs", f"{path.stem}-bench")).absolute()
-        attempts = Attempts(file, path.absolute().parent, out, workloads)
-        return cls(path, out, [run.as_stored_in(out) for run in runs], attempts, display)
+        self.path, self.display = path, display
+        self.out = expanded(out or Path("runs", f"{path.stem}-bench")).absolute()
+        self.runs = [run.as_stored_in(self.out) for run in runs]
+        self.attempts = Attempts(file, path.absolute().parent, self.out, workloads)
+        self._done: dict[str, dict[int, Attempt]] = {}  # by run, then by repeat
 
     def plan(self) -> list[dict[str, Any]]:
         return [
@@ -128,14 +110,33 @@ class Sweeper:
             for task in tasks:
                 attempts.prepare(task.run)
         changed = set()
-        ending = in_parallel(executor, tasks, attempts.attempt, lambda task: self._is_unspoilt(task.run), attempts.stop)
-        with closing(ending):
+        with closing(self._in_parallel(executor, tasks)) as ending:
             for count, (task, attempt) in enumerate(ending, 1):
                 assert attempt is not None
                 self._done[task.run.name][task.repeat] = attempt
                 changed.add(task.run.name)
                 say(f"[{count:,}] {task.run.name}, repeat {task.repeat + 1}: {_outcome(attempt)}")
         return changed
+
+    def _in_parallel(self, executor: Executor, tasks: list[Task]) -> Generator[tuple[Task, Attempt | None], None, None]:
+        """Starts the earliest tasks whose devices are free, and yields each as it ends."""
+        running: dict[Future[Attempt | None], Task] = {}
+        try:
+            while tasks or running:
+                rounds = {task.need.kind: task.repeat for task in reversed(tasks)}  # Small runs must not race ahead.
+                waiting = []
+                for task in tasks:
+                    is_running = any(other.run.name == task.run.name for other in running.values())
+                    if task.repeat <= rounds[task.need.kind] and not is_running and executor.pool.has_free(task.need):
+                        running[executor.start(task.need, partial(self.attempts.attempt, task))] = task
+                    else:
+                        waiting.append(task)
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    yield running.pop(future), future.result()
+                tasks = [task for task in waiting if self._is_unspoilt(task.run)]
+        finally:
+            self.attempts.stop.set()
+            wait(running)
 
     def _track(self, trackers: list[str], changed: set[str]) -> None:
         for run in self.runs:

@@ -59,6 +59,7 @@ class RunFolder:
     batch_choice = _Entry("batch.json")
     checkpoints = _Entry("checkpoints")
     slurm = _Entry("slurm")  # what `submit` and the batch script write
+    job = _Entry("slurm/job.json")
     requeue = _Entry("requeue")  # left by a run that a scheduler stopped, for the batch script to act on
     trouble = _Entry(".trouble")  # exists as soon as any rank has failed
     cause = _Entry("failure.json")

@@ -9,8 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rampup.disk import expanded
 from rampup.errors import InputError, unknown
-
-Count = Annotated[int, Field(ge=1)]
+from rampup.recipe.recipe import Count
 
 _BUILT_IN = Path(__file__).parent
 _MAX_BYTES = 64 * 1024

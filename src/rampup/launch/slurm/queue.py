@@ -12,7 +12,7 @@ from typing import NamedTuple
 from platformdirs import user_state_path
 
 from rampup.errors import InputError, RunError
-from rampup.runs.files import Stored
+from rampup.runs.files import Record, Stored
 from rampup.runs.folder import RunFolder
 
 _TIMEOUT_SECONDS = 120
@@ -57,7 +57,7 @@ class Job(Stored):
         return RunFolder(Path(self.out)).slurm / "output.log"
 
 
-class State(Stored):
+class State(Record):
     state: str
     detail: str = ""  # where it runs, or why it waits
 
@@ -115,7 +115,7 @@ def _records() -> Path:
 
 
 def remember(job: Job) -> None:
-    job.write(RunFolder(Path(job.out)).slurm / "job.json")
+    job.write(RunFolder(Path(job.out)).job)
     with suppress(OSError, RunError):  # The job is queued by now, whether or not it can be listed.
         _records().mkdir(parents=True, exist_ok=True)
         job.write(_records() / f"{job.id}-{int(job.submitted)}.json")
@@ -147,11 +147,8 @@ def _past_state(job: Job) -> State:
         if Job.read(folder / "job.json") == job:
             return State(state="FAILED" if int((folder / "exit-status").read_text()) else "COMPLETED")
     with suppress(InputError, IndexError):
-        return State(
-            state=slurm(
-                "sacct", "--noheader", "--allocations", "--parsable2", "--format=State", f"--jobs={job.id}"
-            ).split()[0]
-        )
+        accounted = slurm("sacct", "--noheader", "--allocations", "--parsable2", "--format=State", f"--jobs={job.id}")
+        return State(state=accounted.split()[0])
     return State(state="ENDED", detail="cancelled, or out of time")
 
 

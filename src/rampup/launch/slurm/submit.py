@@ -93,8 +93,8 @@ def plan(asked: Submission, caches: Sequence[Path], say: Callable[[str], None]) 
 
 def submit(job: JobRequest, script: str) -> queue.Job:
     folder = job.folder
-    if (record := folder.slurm / "job.json").exists():
-        earlier = queue.Job.read(record)
+    if folder.job.exists():
+        earlier = queue.Job.read(folder.job)
         if not (state := queue.states([earlier])[0]).ended:
             raise InputError(f"Job {earlier.id} is {state.state} in {folder.path}. Cancel it, or choose another --out.")
     queue.slurm("sbatch", "--test-only", script=script)  # Slurm may queue for ever what no node can meet.
