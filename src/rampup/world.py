@@ -60,9 +60,13 @@ class World:
         return max(1, usable_cores() // (self.local_size or self.size))
 
 
-def usable_cores() -> int:
+def core_ids() -> list[int]:
     """The cores that this process may run on, which under Slurm are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    return len(core_ids())
 
 
 def number(variable: str) -> int:

@@ -23,7 +23,7 @@ from rampup.runs.folder import RunFolder, claim, out_path, require_free
 from rampup.techniques.registry import all_techniques
 from rampup.tuning import scale as tuning
 from rampup.tuning.outcome import Outcome
-from rampup.tuning.trainable import TrainableWorkload
+from rampup.tuning.trainable import Request, TrainableWorkload
 from rampup.tuning.trial_folders import finished_trials
 from rampup.workload import Workload
 
@@ -80,7 +80,7 @@ def scale(
     references = [reference] if isinstance(reference, str | Path) else list(reference)
     flags = {"data": data, "recipe": None if recipe == "prototype" else recipe, "devices": devices, "margin": margin}
     flags |= {"nodes": nodes, "budget": budget, "target": target, "seed": seed or None, "init_from": init_from}
-    request = tuning.Request(
+    request = Request(
         trainable=TrainableWorkload(spec),
         command=command_line("scale", workload, {**flags, "reference": references, "ladder": ladder}, changes),
         devices=1 if in_process else devices,

@@ -17,17 +17,13 @@ STEPS = 10
 
 # Relative differences that float32 rounding stays under. Adam divides by gradients that are all rounding, and a metric
 # jumps when one prediction flips, so those two get more room. An error in sharding shows in the gradient's norm.
-_TOLERANCES = {"loss": 1e-4, "gradient norm": 1e-3, "weight updates": 2e-2, "metrics": 1e-2}
+_TOLERANCES = {"rows of each step": 0, "loss": 1e-4, "gradient norm": 1e-3, "weight updates": 2e-2, "metrics": 1e-2}
 
 
 class Difference(Record):
     what: str
     difference: Score
     tolerance: float
-
-    @property
-    def agrees(self) -> bool:
-        return self.difference <= self.tolerance
 
 
 class Check(Stored):
@@ -51,6 +47,7 @@ def check(spec: RunSpec, folder: RunFolder, runner: Runner) -> Check:
         raise RunError("The loss is not finite even in one process, so there is nothing to compare. Lower --lr.")
     updates = [np.concatenate([part.ravel() for _, part in sorted(load_file(run.model).items())]) for run in runs]
     measured = {
+        "rows of each step": float(one.row_checksums != many.row_checksums),
         "loss": _largest(one.losses, many.losses),
         "gradient norm": _largest(one.gradient_norms, many.gradient_norms),
         "weight updates": float(np.linalg.norm(updates[1] - updates[0]) / (np.linalg.norm(updates[0]) or 1)),
@@ -59,13 +56,9 @@ def check(spec: RunSpec, folder: RunFolder, runner: Runner) -> Check:
         measured["metrics"] = _largest(list(one.metrics.values()), list(many.metrics.values()), least=0.1)
     slack = 1 if settings["precision"] == "fp32" else 20
     differences = [
-        Difference(what="rows of each step", difference=float(one.row_checksums != many.row_checksums), tolerance=0),
-        *(
-            Difference(what=what, difference=size, tolerance=slack * _TOLERANCES[what])
-            for what, size in measured.items()
-        ),
+        Difference(what=what, difference=size, tolerance=slack * _TOLERANCES[what]) for what, size in measured.items()
     ]
-    status = "passed" if all(each.agrees for each in differences) else "failed"
+    status = "passed" if all(each.difference <= each.tolerance for each in differences) else "failed"
     return Check(status=status, world_size=ranks, steps=len(one.row_checksums), differences=differences)
 
 

@@ -10,13 +10,12 @@ from rampup.tuning import summary
 from rampup.tuning.clock import Run
 from rampup.tuning.outcome import Verdict
 from rampup.tuning.prototype import Prototype, is_scored
-from rampup.tuning.reference import mean_and_noise
-from rampup.tuning.request import Request
 from rampup.tuning.search import CLOCK_SLACK
 from rampup.tuning.speedup import Speedup, first_reach, measure_speedup
 from rampup.tuning.timing import Pair, counted, prototype_runs, stretch_seconds
+from rampup.tuning.trainable import Request
 from rampup.tuning.trials import Trials
-from rampup.tuning.verdict import FIRST_LOOK, LOOKS, Attainment, Comparison, attain, compare
+from rampup.tuning.verdict import FIRST_LOOK, LOOKS, Attainment, Comparison, attain, compare, mean_and_noise
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Finding:
 class Confirmation:
     def __init__(self, request: Request, trials: Trials, prototype: Prototype, winner: Recipe) -> None:
         self._request, self._trials, self._prototype, self._winner = request, trials, prototype, winner
+        self._say = trials.say
         self._direction = prototype.workload.direction
         self._earlier = list(prototype.runs)
         self._pairs: list[Pair] = []
@@ -49,9 +49,7 @@ class Confirmation:
         for seeds in LOOKS:
             while len(self.winners) < seeds:
                 if not self._affords(seeds):
-                    self._trials.say(
-                        f"  The budget does not stretch to {seeds} seeds. Raise --budget and add --resume."
-                    )
+                    self._say(f"  The budget does not stretch to {seeds} seeds. Raise --budget and add --resume.")
                     return finding
                 if not self._add_seed():
                     return Finding("worse")
@@ -78,7 +76,7 @@ class Confirmation:
         seed = self._prototype.unused_seed(self._request.first_confirming_seed, taken)
         winner = self._winners_run(seed, number, taken)
         self.winners.append(winner)
-        self._trials.say(f"  winner, seed {seed}: {summary.run(winner.result)}")
+        self._say(f"  winner, seed {seed}: {summary.run(winner.result)}")
         if not is_scored(winner.result):
             return False
         if self._request.target is not None:
@@ -88,9 +86,8 @@ class Confirmation:
         else:
             reference = self._prototype.add_run([*taken, seed], insist=True)
             if not is_scored(reference.result):
-                raise RunError(
-                    f"The prototype failed on seed {reference.result.seed}. {reference.result.message or ''}"
-                )
+                failed = reference.result
+                raise RunError(f"The prototype failed on seed {failed.seed}. {failed.message or ''}")
             self._pairs.append(Pair(winner, reference))
         return True
 
@@ -113,7 +110,7 @@ class Confirmation:
         if reference.load.disturbed and not winner.load.disturbed and FIRST_LOOK * prototype.seconds < left:
             seconds = max(seconds, CLOCK_SLACK * prototype.seconds)
         stretch = self._trials.train("timing", prototype.recipe, seed, f"Timing the prototype, seed {seed}", seconds)
-        self._trials.say(f"  prototype, seed {seed}: {summary.stretch(stretch.result, reference)}")
+        self._say(f"  prototype, seed {seed}: {summary.stretch(stretch.result, reference)}")
         return stretch
 
     def _against_prototype(self) -> Finding:
@@ -129,7 +126,7 @@ class Confirmation:
             verdict = "no_gain"
         elif verdict == "kept" and not speedup.is_shown:
             verdict = "inconclusive"
-        self._trials.say(f"  With {len(winners)} seeds: {verdict}. {summary.bound(comparison)} {summary.gain(speedup)}")
+        self._say(f"  With {len(winners)} seeds: {verdict}. {summary.bounds(comparison, speedup)}")
         return Finding(verdict, speedup, comparison, disturbed=any(self._pairs[each].disturbed for each in chosen))
 
     def _against_target(self, target: float) -> Finding:
@@ -139,12 +136,9 @@ class Confirmation:
         estimates = [least if disturbed else seconds for seconds, disturbed in self._estimates]
         disturbed = [run.load.disturbed or was for run, (_, was) in zip(self.winners, self._estimates, strict=True)]
         chosen = counted(disturbed)
-        speedup = measure_speedup(
-            [estimates[number] for number in chosen],
-            self._prototype.recipe.ranks,
-            [winners[number] for number in chosen],
-        )
-        self._trials.say(f"  With {len(winners)} seeds: {summary.attained(self._prototype.workload, attainment)}.")
+        seconds = [estimates[number] for number in chosen]
+        speedup = measure_speedup(seconds, self._prototype.recipe.ranks, [winners[number] for number in chosen])
+        self._say(f"  With {len(winners)} seeds: {summary.attained(self._prototype.workload, attainment)}.")
         return Finding(
             "reached_target" if attainment.reached else "inconclusive",
             speedup.model_copy(update={"estimate": True}),

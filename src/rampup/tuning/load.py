@@ -1,16 +1,18 @@
 """How much of the time that a run wanted went to other work on the machine."""
 
-import os
 import threading
 import time
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import psutil
 
 from rampup.runs.files import Record
+from rampup.world import core_ids, usable_cores
 
 DISTURBED = 0.1  # A guess, meant to lie well above what daemons take of an idle machine
 _NOISE_SECONDS = 0.1  # The kernel counts in ticks of 10 ms for each core and process.
@@ -18,6 +20,8 @@ _LEAST_SAMPLED = 0.25  # of the run's CPU time, for its threads' waits to stand 
 _POLLING = 0.2  # of the busiest thread's CPU time, under which a thread only polls; a guess
 _SAMPLE_SECONDS = 0.1
 _SAMPLING_SHARE = 0.01  # of one core, at most
+
+_Counted = Literal["ours", "theirs", "ran", "queued"]
 
 
 class Load(Record):
@@ -62,28 +66,9 @@ def has_room(cores: float, seconds: float) -> bool:
     before = _core_seconds()
     time.sleep(seconds)
     busy, idle, steal = _since(before)
-    count = len(_our_cores())
+    count = usable_cores()
     free = count * idle / (busy + idle + steal) if idle else 0
     return free >= (1 - DISTURBED) * min(count, max(1, round(cores)))
-
-
-@dataclass
-class _Growth:
-    """Counters that only rise, by process or thread. Each keeps its last reading when its owner has ended."""
-
-    first: dict[int, float] = field(default_factory=dict)
-    last: dict[int, float] = field(default_factory=dict)
-
-    def start(self) -> None:
-        self.first = dict(self.last)
-
-    @property
-    def by_owner(self) -> dict[int, float]:
-        return {owner: value - self.first.get(owner, 0) for owner, value in self.last.items()}
-
-    @property
-    def total(self) -> float:
-        return sum(self.by_owner.values())
 
 
 class Meter:
@@ -93,10 +78,10 @@ class Meter:
 
     def __enter__(self) -> Self:
         self._strangers = {child.pid for child in psutil.Process().children(recursive=True) if not _serves(child)}
-        self._ours, self._theirs, self._ran, self._queued = _Growth(), _Growth(), _Growth(), _Growth()
+        # By what is counted, then by process or thread. Each keeps its last reading when its owner has ended.
+        self._seconds: dict[_Counted, dict[int, float]] = defaultdict(dict)
         self._tree_seconds = self._sample()
-        for counters in (self._ours, self._theirs, self._ran, self._queued):
-            counters.start()
+        self._at_start = deepcopy(self._seconds)
         self._core_seconds, self._started = _core_seconds(), time.perf_counter()
         self._done, self._sampler = threading.Event(), threading.Thread(target=self._keep_sampling, daemon=True)
         self._sampler.start()
@@ -108,12 +93,17 @@ class Meter:
         busy, idle, steal = _since(self._core_seconds)
         wall = time.perf_counter() - self._started
         # The tree's total has the ranks that have ended. The samples have the workers that nobody waited for.
-        own = max(self._sample() - self._tree_seconds - self._theirs.total, self._ours.total)
+        tree = self._sample() - self._tree_seconds
+        own = max(tree - sum(self._grown("theirs").values()), sum(self._grown("ours").values()))
         self.usage = Usage(wall=wall, busy=busy, idle=idle, steal=steal, own=own, queued=self._queued_seconds(own))
+
+    def _grown(self, counted: _Counted) -> dict[int, float]:
+        before = self._at_start[counted]
+        return {owner: seconds - before.get(owner, 0) for owner, seconds in self._seconds[counted].items()}
 
     def _queued_seconds(self, own: float) -> float | None:
         """Threads that only poll, such as a heartbeat, may wait for a core without holding up the run."""
-        ran, queued = self._ran.by_owner, self._queued.by_owner
+        ran, queued = self._grown("ran"), self._grown("queued")
         most = max(ran.values(), default=0)
         working = [thread for thread, seconds in ran.items() if seconds > _POLLING * most]
         sampled = sum(ran[thread] for thread in working)
@@ -134,9 +124,9 @@ class Meter:
                 times = process.cpu_times()
                 total += times.user + times.system + times.children_user + times.children_system
                 if process.pid in self._strangers:
-                    self._theirs.last[process.pid] = times.user + times.system
+                    self._seconds["theirs"][process.pid] = times.user + times.system
                 else:
-                    self._ours.last[process.pid] = times.user + times.system
+                    self._seconds["ours"][process.pid] = times.user + times.system
                     self._sample_threads(process.pid)
         return total
 
@@ -145,7 +135,8 @@ class Meter:
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError, ValueError):
                 ran, queued, _ = map(int, (thread / "schedstat").read_text().split())
-                self._ran.last[int(thread.name)], self._queued.last[int(thread.name)] = ran / 1e9, queued / 1e9
+                self._seconds["ran"][int(thread.name)] = ran / 1e9
+                self._seconds["queued"][int(thread.name)] = queued / 1e9
 
 
 def _serves(process: psutil.Process) -> bool:
@@ -153,10 +144,6 @@ def _serves(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return "rampup.engine" in process.cmdline()
     return False
-
-
-def _our_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def _since(before: tuple[float, float, float]) -> tuple[float, float, float]:
@@ -169,7 +156,7 @@ def _since(before: tuple[float, float, float]) -> tuple[float, float, float]:
 def _core_seconds() -> tuple[float, float, float]:
     """The busy, idle and stolen time of the cores that we may run on."""
     every = psutil.cpu_times(percpu=True)
-    ours = [every[core] for core in _our_cores() if core < len(every)]
+    ours = [every[core] for core in core_ids() if core < len(every)]
     busy = sum(core.user + core.nice + core.system for core in ours)
     idle = sum(core.idle + getattr(core, "iowait", 0) for core in ours)
     return busy, idle, sum(getattr(core, "steal", 0) for core in ours)

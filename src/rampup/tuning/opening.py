@@ -24,15 +24,13 @@ def open_search(trainable: Trainable, folder: RunFolder, runner: Runner) -> tupl
         raise InputError("scale compares recipes on validation rows, and the workload has none. Add valid=.")
 
     # Format 1 stored a recipe as declared, which a workload's own optimizer may not have followed.
-    misstated = (
-        earlier is not None and earlier.format == 1 and earlier.own_optimizer and earlier.recipe != workload.recipe
-    )
+    misstated = bool(earlier and earlier.format == 1 and earlier.own_optimizer and earlier.recipe != workload.recipe)
     if earlier is None:
         workload.write(stored)
-    elif change := difference(
-        earlier.identity.without_recipe() if misstated else earlier.identity, workload.identity, trainable.same_code
-    ):
-        raise InputError(f"Since the search in {folder.path} began, {change}. Undo that, or choose another --out.")
+    else:
+        identity = earlier.identity.without_recipe() if misstated else earlier.identity
+        if change := difference(identity, workload.identity, trainable.same_code):
+            raise InputError(f"Since the search in {folder.path} began, {change}. Undo that, or choose another --out.")
     folders = TrialFolders(folder.path / "trials", partial(_is_usable, trainable, misstated))
     return workload, Trials(folders, trainable, workload, runner)
 

@@ -59,9 +59,8 @@ class Prober:
             if rivals := [each for each in ran if _batch_size(each) == size]:
                 self._found.by_batch.append(_fastest(rivals, self.samples))
         best = knee(self._found.by_batch, NEAR_PEAK)
-        self.trials.say(
-            f"  Near its best at {settings_text(best.settings)}: {amount(best.samples_per_second)} samples/s."
-        )
+        speed = amount(best.samples_per_second)
+        self.trials.say(f"  Near its best at {settings_text(best.settings)}: {speed} samples/s.")
         return self._found
 
     def _first_look(self, sizes: list[int]) -> tuple[Settings, list[Measurement]]:

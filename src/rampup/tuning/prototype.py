@@ -4,16 +4,24 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 
+from rampup.errors import InputError
 from rampup.recipe import Recipe
+from rampup.runs.folder import RunFolder
+from rampup.runs.identity import difference
 from rampup.runs.results import Description, Measurement, Result
+from rampup.runs.spec import OBJECT, RunSpec, split_reference
 from rampup.runs.throughput import seconds_for
 from rampup.tuning import summary
-from rampup.tuning.clock import Run, no_slower_than
-from rampup.tuning.reference import evaluated_often, mean_and_noise, read_references
-from rampup.tuning.request import Request
+from rampup.tuning.clock import Run, held_up, no_slower_than, read_events
+from rampup.tuning.load import Load
+from rampup.tuning.trainable import Request, Trainable
 from rampup.tuning.trials import Probed, Trials
-from rampup.tuning.verdict import absolute_margin, learns
+from rampup.tuning.verdict import absolute_margin, learns, mean_and_noise
+from rampup.wording import settings_text
+
+_POINTS_ON_CURVE = 8
 
 
 class Prototype:
@@ -23,9 +31,9 @@ class Prototype:
         self._request, self._trials, self.workload = request, trials, workload
         self.margin_given = workload.margin if request.margin is None else request.margin
         absolute_margin(self.margin_given, 1)
-        self.runs = read_references(request.references, request.trainable, workload)
+        self.runs = _read_references(request.references, request.trainable, workload)
         given = self.runs[0].result.recipe if self.runs else None
-        self.recipe: Recipe = given or evaluated_often(workload.recipe)
+        self.recipe: Recipe = given or _evaluated_often(workload.recipe)
         self._probed = self._probe(insist=False)
 
     @property
@@ -98,3 +106,52 @@ class Prototype:
 
 def is_scored(run: Result) -> bool:
     return run.status == "completed" and all(math.isfinite(run.score(split)) for split in ("valid", "test"))
+
+
+def _evaluated_often(prototype: Recipe) -> Recipe:
+    """The time to reach a quality is read off the curve, so a coarse curve would flatter the speed-up."""
+    halvings = max(0, math.ceil(math.log2(prototype.eval_every * _POINTS_ON_CURVE / prototype.epochs)))
+    return prototype.replace(eval_every=prototype.eval_every / 2**halvings)
+
+
+def _read_references(paths: Sequence[Path], ours: Trainable, workload: Description) -> list[Run]:
+    """Finished `train` runs, each checked to be this very prototype on this data and this kind of machine."""
+    runs: list[Run] = []
+    for path in paths:
+        folder = RunFolder(path)
+        result, theirs = Result.read(folder.result), RunSpec.read(folder.spec)
+        if problem := _mismatch(result, theirs, ours, workload, runs[0].result if runs else result):
+            raise InputError(f"{path} cannot serve as a reference: {problem}. Leave it out, and it is run anew.")
+        if any(run.result.seed == result.seed for run in runs):
+            raise InputError(f"{path} repeats seed {result.seed}. Each reference needs a seed of its own.")
+        events = read_events(folder)
+        runs.append(Run(result, events, Load(lost=held_up(result, events))))
+    return runs
+
+
+def _mismatch(run: Result, theirs: RunSpec, ours: Trainable, workload: Description, first: Result) -> str | None:
+    if run.status != "completed" or not run.recipe or not run.machine or not first.recipe:
+        return f"its status is {run.status!r}"
+    if change := difference(run.identity.without_recipe(), workload.identity, ours.same_code):
+        return f"since it ran, {change}"
+    if asked := ours.asked_otherwise(theirs):
+        return f"it ran with {asked}"
+    is_own_code = theirs.workload == OBJECT or split_reference(theirs.workload)[0]
+    if run.format == 1 and is_own_code and not ours.same_code:
+        return "it does not record its code (if that is unchanged, add --same-code)"
+    if "test" not in run.metrics:
+        return "it has no test score"
+    if changes := run.recipe.changes_from(workload.recipe.replace(eval_every=first.recipe.eval_every)):
+        return f"unlike the prototype it has {settings_text(changes)}"
+    if (run.machine.device, run.machine.cores) != (workload.machine.device, workload.machine.cores):
+        return f"it was timed on {run.machine.device} with {run.machine.cores} cores"
+    return None
+
+
+def warnings_about(given: Sequence[Result]) -> list[str]:
+    if not given or not (recipe := given[0].recipe) or _evaluated_often(recipe) == recipe:
+        return []
+    return [
+        f"The reference runs have only {len(given[0].curve)} evaluation(s) each, which can overstate the speed-up. "
+        f"Train them with --set eval_every={_evaluated_often(recipe).eval_every:g}."
+    ]

@@ -9,26 +9,22 @@ from rampup.recipe import Recipe
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Description, Result
 from rampup.tuning import summary
-from rampup.tuning.allowance import Allowance
+from rampup.tuning.budget import MEASUREMENT_SECONDS, Allowance, expected_seconds
 from rampup.tuning.confirmation import Confirmation
-from rampup.tuning.forecast import MEASUREMENT_SECONDS, expected_seconds
 from rampup.tuning.ladder import climb
 from rampup.tuning.opening import open_search
 from rampup.tuning.outcome import Outcome, Trial, Verdict
 from rampup.tuning.patience import REPEATED_RUNS, Patience
 from rampup.tuning.probe import PROBES_SHARE, Prober, Speeds
-from rampup.tuning.prototype import Prototype
-from rampup.tuning.reference import mean_and_noise, warnings_about
-from rampup.tuning.request import Request
+from rampup.tuning.prototype import Prototype, warnings_about
 from rampup.tuning.run_warnings import warnings_of
 from rampup.tuning.search import Candidate, Problem, Search
 from rampup.tuning.speedup import first_reach
 from rampup.tuning.timing import stretch_seconds
+from rampup.tuning.trainable import Request
 from rampup.tuning.trials import Runner
-from rampup.tuning.verdict import FIRST_LOOK, absolute_margin, resolvable_margin, row_noise
+from rampup.tuning.verdict import FIRST_LOOK, absolute_margin, mean_and_noise, resolvable_margin, row_noise
 from rampup.wording import score, settings_text
-
-__all__ = ["Request", "plan", "scale"]
 
 
 def scale(request: Request, folder: RunFolder, runner: Runner) -> Outcome:
@@ -163,9 +159,8 @@ class _Scaling:
         winner = search.winner()
         self._searched |= search.results
         # Without a budget, a search that has found something ends by its time as a matter of course.
-        self._out_of_time = speeds.cut_short or (
-            allowance.ran_out and (not winner or request.budget_seconds < math.inf)
-        )
+        is_cut_off = allowance.ran_out and (not winner or request.budget_seconds < math.inf)
+        self._out_of_time = speeds.cut_short or is_cut_off
         return winner
 
     def _aim(self) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from rampup.runs.results import Description, Measurement, Result
 from rampup.tuning.clock import Run
 from rampup.tuning.load import Load
 from rampup.tuning.outcome import Verdict
-from rampup.tuning.reference import mean_and_noise
 from rampup.tuning.speedup import Speedup
-from rampup.tuning.verdict import LOOKS, Attainment, Comparison, resolvable_margin
+from rampup.tuning.verdict import LOOKS, Attainment, Comparison, mean_and_noise, resolvable_margin
 from rampup.wording import amount, duration, score, settings_text
 
 _MAIN_KEYS = ("optimizer", "lr", "batch_size", "epochs")
+_SHOWN_IF_CHANGED = ("optimizer", "warmup", "betas", "precision", "devices", "nodes")
 _GO_ON = "To go on, give a larger --budget and --resume."
 
 PROBES_DISTURBED = (
@@ -44,9 +44,7 @@ def forecast(profile: Measurement, run_seconds: float, expected: dict[str, float
 def trial_label(recipe: Recipe, prototype: Recipe, repeat: int) -> str:
     changes = recipe.changes_from(prototype)
     shown = {key: getattr(recipe, key) for key in ("batch_size", "lr", "epochs")}
-    shown |= {
-        key: changes[key] for key in ("optimizer", "warmup", "betas", "precision", "devices", "nodes") if key in changes
-    }
+    shown |= {key: changes[key] for key in _SHOWN_IF_CHANGED if key in changes}
     return settings_text(shown) + (f", check {repeat}" if repeat else "")
 
 
@@ -76,19 +74,15 @@ def noise(workload: Description, reference: Sequence[Result], margin: float) -> 
     )
 
 
-def bound(comparison: Comparison) -> str:
+def bounds(comparison: Comparison, speedup: Speedup) -> str:
     return (
         f"Quality changed by {comparison.difference:+.2g}, at worst by {comparison.low:+.2g}; "
-        f"the margin allows {-comparison.margin:+.2g}."
+        f"the margin allows {-comparison.margin:+.2g}. The speed-up is {_interval(speedup)}."
     )
 
 
-def interval(speedup: Speedup) -> str:
+def _interval(speedup: Speedup) -> str:
     return f"{speedup.low:.1f} to {speedup.high:.1f} with {speedup.confidence:.0%} confidence"
-
-
-def gain(speedup: Speedup) -> str:
-    return f"The speed-up is {interval(speedup)}."
 
 
 def attained(workload: Description, attainment: Attainment) -> str:
@@ -140,10 +134,10 @@ def against_prototype(
     if not speedup.is_worthwhile:
         return f"No gain: the best recipe found saves too little time to be worth a change ({_times(speedup)})."
     if speedup.is_shown:
-        start = f"{speedup.median:.1f} times faster ({_times(speedup)}; {interval(speedup)})"
+        start = f"{speedup.median:.1f} times faster ({_times(speedup)}; {_interval(speedup)})"
     else:
         doubt = "No gain is shown" if word == "no_gain" else "The gain is in doubt"
-        start = f"{doubt} ({_times(speedup)}; a speed-up of {interval(speedup)})"
+        start = f"{doubt} ({_times(speedup)}; a speed-up of {_interval(speedup)})"
     judgement = {"kept": "and quality held", "worse": "but quality fell", "inconclusive": "but quality is in doubt"}
     scores = " against ".join(score(mean_and_noise(side, "test")[0]) for side in (winners, reference))
     return (

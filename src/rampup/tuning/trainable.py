@@ -1,11 +1,15 @@
-"""All that `scale` knows of what it tunes."""
+"""All that `scale` knows of what it tunes, and what it is asked to do with it."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from rampup.recipe import Recipe
 from rampup.runs.spec import RunSpec
+
+_SEARCH_SEEDS, _CONFIRM_SEEDS = 1000, 2000  # offsets from the run's seed
 
 
 class Trainable(Protocol):
@@ -76,3 +80,26 @@ class TrainableWorkload:
 
     def _with(self, recipe: Recipe) -> RunSpec:
         return self.spec.replace(recipe=recipe.model_dump(), as_declared=False, settings={}, hold_back=True)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `scale` is asked to do."""
+
+    trainable: Trainable
+    command: str
+    devices: int | None = None  # the most to use; by default all GPUs
+    nodes: int = 1
+    margin: str | float | None = None
+    budget_seconds: float = math.inf
+    target: float | None = None
+    references: Sequence[Path] = ()
+    ladder: bool = False
+
+    @property
+    def search_seeds(self) -> range:
+        return range(self.trainable.seed + _SEARCH_SEEDS, self.trainable.seed + _SEARCH_SEEDS + 4)
+
+    @property
+    def first_confirming_seed(self) -> int:
+        return self.trainable.seed + _CONFIRM_SEEDS

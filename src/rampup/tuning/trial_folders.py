@@ -72,8 +72,7 @@ def finished_trials(folder: RunFolder) -> int:
 
 def _digest(spec: RunSpec) -> str:
     """Defaults are left out, so that a recipe key that a later release adds renames no trial."""
-    recipe = (
-        Recipe(**spec.recipe).model_dump(mode="json", exclude_defaults=True) if isinstance(spec.recipe, dict) else {}
-    )
+    settings = spec.recipe if isinstance(spec.recipe, dict) else {}
+    recipe = Recipe(**settings).model_dump(mode="json", exclude_defaults=True)
     asked = spec.model_dump(mode="json", include={"kind", "seed", "score", "variants", "ascending", "profile"})
     return hashlib.blake2b(json.dumps([asked, recipe], sort_keys=True).encode(), digest_size=5).hexdigest()

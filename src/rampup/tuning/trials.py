@@ -16,6 +16,7 @@ from rampup.runs.folder import RunFolder
 from rampup.runs.identity import difference
 from rampup.runs.results import Description, Measurement, Probe, Result
 from rampup.runs.spec import RunSpec
+from rampup.techniques.technique import Settings
 from rampup.tuning.blame import Blame, blame, is_in_doubt
 from rampup.tuning.clock import Run, held_up, read_events
 from rampup.tuning.load import DISTURBED, Load, Meter
@@ -94,13 +95,7 @@ class Trials:
         return sum(self.seconds.values())
 
     def probe(
-        self,
-        stage: Stage,
-        recipe: Recipe,
-        variants: list[dict[str, Any]],
-        label: str,
-        insist: bool = True,
-        **options: Any,
+        self, stage: Stage, recipe: Recipe, variants: list[Settings], label: str, insist: bool = True, **options: Any
     ) -> Probed:
         """With `insist`, a disturbed probe is made again as far as patience allows."""
         trial = self._trial(Task(stage, self._trainable.probing(recipe, variants, **options), label))

@@ -7,6 +7,7 @@ from typing import Literal
 
 from rampup.errors import InputError
 from rampup.runs.files import Record
+from rampup.runs.results import Result
 from rampup.welch import half_width, half_width_from
 
 # Seeds on each side at each look, and that look's part of the 5% risk. The first look gets the most, because each
@@ -99,3 +100,8 @@ def learns(untrained: Sequence[float], trained: Sequence[float], direction: int,
     if not all(map(math.isfinite, after)):
         return False
     return not before or (min(after) > max(before) and statistics.fmean(after) - statistics.fmean(before) > margin)
+
+
+def mean_and_noise(runs: Sequence[Result], split: str) -> tuple[float, float]:
+    scores = [run.score(split) for run in runs]
+    return statistics.fmean(scores), statistics.stdev(scores)
