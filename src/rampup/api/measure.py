@@ -7,11 +7,9 @@ from rampup.api.runner import Runner
 from rampup.distributed.group import Group
 from rampup.report.live import Display
 from rampup.runs.folder import RunFolder
-from rampup.runs.spec import RunSpec
 
 
 def measure(folder: Path) -> None:
     """The command that a workload's attempt runs. It leaves its result in the folder, or why there is none."""
-    paths, group = RunFolder(folder), Group()
-    with closing(runner := Runner(RunSpec.read(paths.spec).workload, Display(quiet=True), group=group)):
-        runner.run(paths, "Measuring")
+    with closing(Runner("measure", Display(quiet=True), group=Group())) as runner:
+        runner.run(RunFolder(folder), "Measuring")

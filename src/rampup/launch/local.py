@@ -6,7 +6,6 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +13,7 @@ from rampup.errors import InputError, RunError
 from rampup.faults.root_cause import DISK_FULL, first_failure
 from rampup.faults.signals import ALL, stop_requests
 from rampup.faults.watchdog import Watchdog
-from rampup.launch.supervisor import relay, supervise
+from rampup.launch.supervisor import POLL_SECONDS, relay
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Failure
 from rampup.secrets import kept_secrets
@@ -59,15 +58,12 @@ class LocalLauncher:
         stall: Failure | None = None
         with stop_requests() as requests:
             asked = relay(requests, impatient=signal.SIGKILL)
-
-            def signals() -> Iterator[int]:
-                nonlocal stall
-                yield from asked()
-                if stall is None and (stall := watchdog.verdict()):
-                    yield signal.SIGKILL
-
             self._send(folder=str(folder.path), devices=devices, secrets=kept_secrets())
-            supervise([self], signals=signals)
+            while not select.select([self._replies], [], [], POLL_SECONDS)[0]:
+                for number in asked():
+                    self._send(signal=number)
+                if stall is None and (stall := watchdog.verdict()):
+                    self._send(signal=signal.SIGKILL)
             stopped = bool(requests)
         if not (reply := self._replies.readline()):
             raise RunError("The process that starts the ranks has ended. If it printed why, that is above.")
@@ -79,19 +75,6 @@ class LocalLauncher:
             raise KeyboardInterrupt
         if failure := first_failure(folder, devices, codes):
             raise failure.error()
-
-    # To the supervisor, the run in the server is one child.
-
-    @property
-    def pid(self) -> int:
-        return self._server.pid
-
-    def poll(self) -> int | None:
-        has_answered = select.select([self._replies], [], [], 0)[0]
-        return 0 if has_answered else None
-
-    def send_signal(self, number: int) -> None:
-        self._send(signal=number)
 
     def close(self) -> None:
         self._server.communicate()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-_POLL_SECONDS = 0.02
+POLL_SECONDS = 0.02
 
 
 class Child(Protocol):
@@ -52,7 +52,7 @@ def supervise(
                 return codes
             for number in signals():
                 _signal_all(children, number)
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
     finally:
         end(children, grace_seconds, with_groups)
 
@@ -96,4 +96,4 @@ def _signal_all(children: Sequence[Child], number: int) -> None:
 def _wait(children: Sequence[Child], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while any(child.poll() is None for child in children) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)

@@ -25,18 +25,9 @@ class Trial(Record):
 
     @classmethod
     def of(cls, run: Result) -> "Trial":
-        assert run.recipe is not None
         valid, test = (run.score(split) if split in run.metrics else math.nan for split in ("valid", "test"))
         curve = [(point.seconds, point.quality) for point in run.curve]
-        return cls(
-            recipe=run.recipe,
-            seed=run.seed,
-            status=run.status,
-            seconds=run.seconds,
-            valid=valid,
-            test=test,
-            curve=curve,
-        )
+        return cls.model_validate(dict(run) | {"valid": valid, "test": test, "curve": curve})
 
 
 class Rung(Record):
