@@ -14,7 +14,6 @@ from rampup.engine.identity import identity_of
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
 from rampup.engine.timing import IDLING, WARM_STEPS, all_reduce_seconds, time_steps
 from rampup.engine.training.loop import take_steps
-from rampup.loader.order import Span
 from rampup.recipe.schedule import Step
 from rampup.runs.results import Timing
 
@@ -43,16 +42,13 @@ def benchmark(run: RunContext) -> Timing:
             metrics |= _shares_of_a_step(run, backend, steps, len(single))
     machine = framework_of(run.workload).machine()
     label, identity = run.workload.data_label, identity_of(asked, backend)
-    timing = Timing(identity=identity, metrics=metrics, window=window, machine=machine, data_label=label)
-    if run.world.rank == 0:
-        timing.write(run.folder.result)
-    return timing
+    return Timing(identity=identity, metrics=metrics, window=window, machine=machine, data_label=label)
 
 
 def _without_updates(run: RunContext, backend: Backend) -> Generator[Step, None, None]:
     """The training batches, only read, or also passed forward."""
     feed = run.feeds["train"]
-    spans: Iterator[Span] = itertools.chain.from_iterable(map(run.micro_spans, run.steps()))
+    spans = itertools.chain.from_iterable(map(run.micro_spans, run.steps()))
     with closing(backend.stage(feed, spans)) as shares:
         for step in run.steps():
             for share in itertools.islice(shares, len(run.micro_spans(step))):

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from rampup.engine.context import RunContext
-from rampup.engine.tasks.trained_model import open_trained
+from rampup.engine.training.resume import open_trained
 from rampup.errors import InputError, RunError
 from rampup.runs.files import write_text, writing
 from rampup.runs.results import Exported
@@ -26,12 +26,14 @@ def export(run: RunContext) -> Exported:
         result = write_model(run, backend, run.spec.formats or FORMATS, folder)
         for name, content in (run.workload.export_files() if run.workload.export_files else {}).items():
             path = folder / Path(name).name
-            shutil.copyfile(content, path) if isinstance(content, Path) else write_text(path, content)
+            if isinstance(content, Path):
+                shutil.copyfile(content, path)
+            else:
+                write_text(path, content)
     for name, difference in result.differences.items():
         if not difference <= _TOLERANCE:
             raise RunError(
                 f"The {name} model differs from the trained one by {difference:.2g} of its output, over the "
                 f"{_TOLERANCE:g} allowed. Look for random draws, or for branches on the batch's size or values."
             )
-    result.write(run.folder.result)
     return result
