@@ -2,11 +2,13 @@
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from typing import Generic, TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+
+_END = object()
 
 
 def prefetched(
@@ -17,59 +19,38 @@ def prefetched(
     An error arrives where its item would have. Closing the generator, dropping it, or the end of the program ends
     the thread, once it has made the item that it is working on.
     """
-    ahead = _Ahead(items, depth, size)
-    stop = weakref.finalize(ahead, ahead.stop)  # This also runs at exit, before Python tears libraries down.
-    try:
-        yield from ahead
-    finally:
-        stop()
+    made: SimpleQueue[Any] = SimpleQueue()  # the items, then any error, then `_END`
+    taken: SimpleQueue[int | None] = SimpleQueue()  # their sizes, or None to end the thread
 
-
-class _Ahead(Generic[Item]):
-    def __init__(self, items: Iterator[Item], depth: int, size: Callable[[Item], int]) -> None:
-        self._ready: deque[tuple[Item, int]] = deque()
-        self._room = max(1, depth)
-        self._ended = False
-        self._error: BaseException | None = None
-        self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._make, args=(items, size), name="rampup-prefetch", daemon=True)
-        self._thread.start()
-
-    def __iter__(self) -> Iterator[Item]:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._ready or self._ended)
-                if not self._ready:
-                    break
-                item, size = self._ready.popleft()
-                self._room += size
-                self._changed.notify()
-            yield item
-        if self._error:
-            raise self._error
-
-    def stop(self) -> None:
-        if self._thread.is_alive():  # In a forked child it is not.
-            self._end()
-            if self._thread is not threading.current_thread():
-                self._thread.join()
-
-    def _make(self, items: Iterator[Item], size: Callable[[Item], int]) -> None:
+    def make() -> None:
+        room = max(1, depth)
         try:
             for item in items:
-                with self._changed:
-                    self._ready.append((item, size(item)))
-                    self._room -= self._ready[-1][1]
-                    self._changed.notify()
-                    self._changed.wait_for(lambda: self._room > 0 or self._ended)
-                    if self._ended:
+                room -= size(item)
+                made.put(item)
+                while room <= 0 or not taken.empty():
+                    freed = taken.get()
+                    if freed is None:
                         return
+                    room += freed
         except BaseException as error:
-            self._error = error
+            made.put(error)
         finally:
-            self._end()
+            made.put(_END)
 
-    def _end(self) -> None:
-        with self._changed:
-            self._ended = True
-            self._changed.notify_all()
+    def end_thread() -> None:
+        taken.put(None)
+        if thread.is_alive() and thread is not threading.current_thread():  # In a forked child it is not alive.
+            thread.join()
+
+    thread = threading.Thread(target=make, name="rampup-prefetch", daemon=True)
+    thread.start()
+    stop = weakref.finalize(thread, end_thread)  # This also runs at exit, before Python tears libraries down.
+    try:
+        while (item := made.get()) is not _END:
+            if isinstance(item, BaseException):
+                raise item
+            taken.put(size(item))
+            yield item
+    finally:
+        stop()
