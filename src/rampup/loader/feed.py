@@ -1,7 +1,6 @@
 """From the global batches that all ranks agree on to this rank's share of each."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,18 +13,16 @@ from numpy.typing import NDArray
 from rampup.errors import InputError
 from rampup.loader.batch import Share
 from rampup.loader.lanes import Layout
-from rampup.loader.order import Span, rows_at
+from rampup.loader.order import Shards, Span, rows_at
 from rampup.loader.parquet.advice import layout_warnings
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.parquet.streaming import LaneReader
 from rampup.loader.prefetch import prefetched
 from rampup.loader.randomness import RowRandom, generator_positions, hashes, key, lent_generators
-from rampup.loader.shards import Shards
-from rampup.loader.sources import Collate, Items, Range, Source
+from rampup.loader.sources import Items, Range, Source
 from rampup.world import World
 
-__all__ = ["Collate", "Feed", "Transform"]
-
+Collate = Callable[[list[Any]], Any]
 Transform = Callable[[Any, RowRandom, bool], Any]
 Item = TypeVar("Item")
 
@@ -235,7 +232,7 @@ class Feed:
 
 def _blocks(picks: Iterator[_Pick], rows: int) -> Iterator[list[_Pick]]:
     for first in picks:
-        yield [first, *islice(picks, max(0, math.floor(rows / len(first.places)) - 1))]
+        yield [first, *islice(picks, max(0, rows // len(first.places) - 1))]
 
 
 def _cut(data: Mapping[str, Any], rows: NDArray[np.int64], block: list[_Pick]) -> Iterator[Share]:

@@ -14,9 +14,8 @@ from rampup.loader.batch import Share, as_numpy, as_tensor, to_batch
 from rampup.loader.cursor import Cursor
 from rampup.loader.feed import Collate, Feed, Transform
 from rampup.loader.lanes import Layout
-from rampup.loader.order import Span
+from rampup.loader.order import Shards, Span
 from rampup.loader.parquet.source import Parquet
-from rampup.loader.shards import Shards
 from rampup.loader.sources import MEMORY_BUDGET, open_source
 from rampup.world import World
 
@@ -138,8 +137,7 @@ class Loader:
     def as_dataset(self) -> Any:
         """A `tf.data.Dataset` of `(columns, mask)`. Each pass over it is one loop over this loader."""
         require("tensorflow")
-        from rampup.loader.tf_dataset import dataset
-        from rampup.loader.to_tensorflow import tensorflow_batch
+        from rampup.loader.to_tensorflow import dataset, tensorflow_batch
 
         if self._convert is not tensorflow_batch:
             raise InputError('as_dataset needs tensors. Build the loader with to="tensorflow".')
@@ -160,9 +158,7 @@ class Loader:
         """
         if steps is not None and (not hasattr(steps, "__index__") or steps < 0):
             raise InputError(f"steps={steps!r} must be a whole number, 0 or more.")
-        return self._state(self._cursor.of_loop(steps))
-
-    def _state(self, cursor: Cursor) -> dict[str, Any]:
+        cursor = self._cursor.of_loop(steps)
         where = {"epoch": cursor.epoch, "position": cursor.position}
         layout = self._feed.layout and self._feed.layout._asdict()
         return {"format": STATE_FORMAT, **where, "layout": layout, **self._identity()}
@@ -172,7 +168,7 @@ class Loader:
 
         So may the memory budget, but the saved order of rows needs the old one's memory, and wins.
         """
-        if state.get("format") != STATE_FORMAT or not state.keys() >= self._state(self._cursor).keys():
+        if state.get("format") != STATE_FORMAT or not state.keys() >= self.state_dict(steps=0).keys():
             raise InputError(f"This is not a loader state of format {STATE_FORMAT}. Pass what state_dict() returned.")
         for name, value in self._identity().items():
             if state[name] != value:

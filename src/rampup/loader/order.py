@@ -33,6 +33,31 @@ class Span(NamedTuple):
         return [Span(self.epoch, start, min(start + size, self.stop), self.batch) for start in starts]
 
 
+class Shards(NamedTuple):
+    """Fixed contiguous shards, with DALI's boundaries and rotation.
+
+    Shard k of S holds rows `k * N // S` up to `(k + 1) * N // S`. The epoch takes a row from each shard in turn.
+    """
+
+    stick: bool
+
+    def rows(self, count: int, world: World, epoch: int) -> range:
+        shard = self._shard(world, epoch)
+        return range(shard * count // world.size, (shard + 1) * count // world.size)
+
+    def share(self, count: int, world: World, span: Span) -> Span:
+        """A rank's part of a global batch, as positions within its shard."""
+        shard = self._shard(world, span.epoch)
+        # The shards that are a row longer go first, so that the last round has no gaps.
+        longer_before = shard * (count % world.size) // world.size
+        is_longer = len(self.rows(count, world, span.epoch)) > count // world.size
+        turn = longer_before if is_longer else count % world.size + shard - longer_before
+        return Span(span.epoch, -((turn - span.start) // world.size), -((turn - span.stop) // world.size))
+
+    def _shard(self, world: World, epoch: int) -> int:
+        return world.rank if self.stick else (world.rank + epoch) % world.size
+
+
 def rows_at(span: Span, count: int, seed: int | None) -> NDArray[np.int64]:
     """The rows at a span's positions, among `count` rows shuffled by `seed`, or in file order if it is None.
 

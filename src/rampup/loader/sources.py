@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any, Protocol
 
@@ -17,8 +17,6 @@ from rampup.loader.arrow import arrow_column, check_schema, from_arrow
 from rampup.loader.columns import Columns
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.ragged import Ragged
-
-Collate = Callable[[list[Any]], Any]
 
 MEMORY_BUDGET = "2GiB"  # Fixed, and never detected: it shapes the order of rows, on which all ranks must agree.
 
