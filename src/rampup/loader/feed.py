@@ -17,7 +17,7 @@ from rampup.loader.order import Shards, Span, rows_at
 from rampup.loader.parquet.advice import layout_warnings
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.parquet.streaming import LaneReader
-from rampup.loader.prefetch import prefetched
+from rampup.loader.prefetch import prefetched, read_in_workers
 from rampup.loader.randomness import RowRandom, generator_positions, hashes, key, lent_generators
 from rampup.loader.sources import Items, Range, Source
 from rampup.world import World
@@ -190,8 +190,6 @@ class Feed:
     def _mapped(self, function: Callable[[Any], Share], tasks: Iterable[Any]) -> Iterator[Share]:
         if not self.workers:
             return map(function, tasks)
-        from rampup.loader.workers import read_in_workers
-
         return read_in_workers(function, tasks, self.workers)
 
     def _finished(self, task: tuple[_Pick, Share]) -> Share:
