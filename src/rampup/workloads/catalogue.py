@@ -1,6 +1,6 @@
 """What the standard models have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,15 +21,17 @@ def synthetic_rows(data: object, rows: int | None, size: str, recipe: Recipe) ->
     return rows or usual
 
 
+def on_data(label: str, splits: Mapping[str, Any], prototype: Recipe) -> dict[str, Any]:
+    """The members of a `Workload` that follow from its data."""
+    fast = prototype.replace(precision="auto", fused=True)
+    return {**splits, "data_label": label, "recipe": prototype, "fast": fast}
+
+
 def on_synthetic(what: str, train: Any, recipe: Recipe) -> dict[str, Any]:
-    """Members of a `Workload`. Random rows have nothing to learn, so there is one epoch and no score."""
+    """Random rows have nothing to learn, so there is one epoch and no score."""
     count = len(next(iter(train.values())) if isinstance(train, dict) else train)
     label = f"synthetic {what}, {count:,} rows, for speed only"
-    return {"train": train, "data_label": label, **recipes(recipe.replace(epochs=1, workers=0))}
-
-
-def recipes(prototype: Recipe) -> dict[str, Any]:
-    return {"recipe": prototype, "fast": prototype.replace(precision="auto", fused=True)}
+    return on_data(label, {"train": train}, recipe.replace(epochs=1, workers=0))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload
 from rampup.workloads import pictures
-from rampup.workloads.catalogue import Batch, Decoded, Size, on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, Decoded, Size, on_data, on_synthetic, synthetic_rows
 
 _IMAGENET_CLASSES = 1000
 _CROP_SHARE = 0.875  # ImageNet's usual 224 of 256
@@ -29,26 +28,18 @@ _TINY_SIDE = 32
 _SGD = Recipe(optimizer="sgd", lr=0.032, momentum=0.875, weight_decay=3e-5, batch_size=32, epochs=90)
 _ADAMW = Recipe(optimizer="adamw", lr=0.001, weight_decay=0.05, batch_size=32, epochs=90)
 _NARROW = {"layers": (1, 1, 1, 1), "channels": (16, 16, 32, 32), "stem_width": 16}
+_SMALL = {"model_name": "test_efficientnet"}
 
 
-@dataclass(frozen=True)
-class Network:
-    name: str  # in timm
-    side: int | None  # None for what timm says
-    recipe: Recipe
-    tiny: dict[str, Any] = field(default_factory=dict)  # changes to the arguments of `create_model`
+def _classifier(
+    name: str, published_side: int | None, published: Recipe, tiny: dict[str, Any], about: str
+) -> Callable[..., Workload]:
+    """The workload of timm's model `name`. For size=tiny, `tiny` changes the arguments of `create_model`."""
 
-    def recipe_for(self, size: Size, pretrained: bool) -> Recipe:
-        if pretrained:
-            return _ADAMW.replace(lr=0.0003, epochs=10)
-        return _ADAMW.replace(lr=0.003, epochs=10) if size == "tiny" else self.recipe
-
-
-def _classifier(network: Network, about: str) -> Callable[..., Workload]:
     def workload(
         data: Path | None = None,
         size: Size = "published",
-        model: str = network.name,
+        model: str = name,
         pretrained: bool = False,
         image_size: Count | None = None,
         label_smoothing: Fraction = 0.1,
@@ -56,21 +47,21 @@ def _classifier(network: Network, about: str) -> Callable[..., Workload]:
         top_k: Count = 5,
         rows: Count | None = None,
     ) -> Workload:
-        timm, own = require("timm"), model == network.name
+        timm = require("timm")
         if not timm.is_model(model):
             near = ", ".join(timm.list_models(f"*{model[:5]}*")[:5]) or "resnet18, convnext_tiny"
             raise InputError(f"timm has no model {model!r}. timm.list_models() gives its names, such as {near}.")
         if pretrained and size == "tiny":
             raise InputError("There are no pretrained weights for size=tiny. Leave one of the two out.")
         usual = timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
-        full_side = network.side if own and network.side else usual.input_size[-1]
+        full_side = published_side if model == name and published_side else usual.input_size[-1]
         side = image_size or (_TINY_SIDE if size == "tiny" else full_side)
         arguments: dict[str, Any] = {"model_name": model, "pretrained": pretrained}
         if usual.fixed_input_size:
             arguments["img_size"] = side
-        if size == "tiny" and own:
-            arguments |= network.tiny
-        recipe = network.recipe_for(size, pretrained).replace(warmup=0.05, decay="cosine", workers=pictures.WORKERS)
+        if size == "tiny" and model == name:
+            arguments |= tiny
+        recipe = _recipe(published, size, pretrained)
         count, view = synthetic_rows(data, rows, size, recipe), _Views(side, augment)
         classes, members = _real(data, view, recipe) if data else _synthetic(side, count, recipe)
 
@@ -106,17 +97,19 @@ def _classifier(network: Network, about: str) -> Callable[..., Workload]:
     return workload
 
 
-resnet50 = _classifier(Network("resnet50", 224, _SGD, _NARROW), "ResNet-50 v1.5, on a folder for each class.")
-resnext101 = _classifier(Network("resnext101_32x4d", 224, _SGD, _NARROW), "ResNeXt-101 with 32 groups of width 4.")
-se_resnext101 = _classifier(
-    Network("seresnext101_32x4d", 224, _SGD, _NARROW), "ResNeXt-101 with squeeze and excitation."
-)
-_SMALL_EFFICIENTNET = {"model_name": "test_efficientnet"}
-efficientnet_b0 = _classifier(Network("efficientnet_b0", 224, _ADAMW, _SMALL_EFFICIENTNET), "EfficientNet-B0.")
-efficientnet_b4 = _classifier(
-    Network("efficientnet_b4", 380, _ADAMW.replace(batch_size=16), _SMALL_EFFICIENTNET), "EfficientNet-B4."
-)
-any_timm = _classifier(Network("resnet18", None, _ADAMW, _NARROW), "Any classifier in timm, by --set model=NAME.")
+resnet50 = _classifier("resnet50", 224, _SGD, _NARROW, "ResNet-50 v1.5, on a folder for each class.")
+resnext101 = _classifier("resnext101_32x4d", 224, _SGD, _NARROW, "ResNeXt-101 with 32 groups of width 4.")
+se_resnext101 = _classifier("seresnext101_32x4d", 224, _SGD, _NARROW, "ResNeXt-101 with squeeze and excitation.")
+efficientnet_b0 = _classifier("efficientnet_b0", 224, _ADAMW, _SMALL, "EfficientNet-B0.")
+efficientnet_b4 = _classifier("efficientnet_b4", 380, _ADAMW.replace(batch_size=16), _SMALL, "EfficientNet-B4.")
+any_timm = _classifier("resnet18", None, _ADAMW, _NARROW, "Any classifier in timm, by --set model=NAME.")
+
+
+def _recipe(published: Recipe, size: Size, pretrained: bool) -> Recipe:
+    recipe = _ADAMW.replace(lr=0.003, epochs=10) if size == "tiny" else published
+    if pretrained:
+        recipe = _ADAMW.replace(lr=0.0003, epochs=10)
+    return recipe.replace(warmup=0.05, decay="cosine", workers=pictures.WORKERS)
 
 
 def accuracies(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -157,7 +150,7 @@ def _real(data: Path, view: _Views, recipe: Recipe) -> tuple[list[str], dict[str
     label = f"{data.name}, {len(classes):,} classes: {sizes_text(parts)}"
     if strays := [path for each in images.values() for path in each.strays]:
         label += f"; {len(strays):,} other file(s) passed over, such as {strays[0].parent.name}/{strays[0].name}"
-    return classes, {**sources, "data_label": label, **recipes(recipe)}
+    return classes, on_data(label, sources, recipe)
 
 
 def _synthetic(side: int, count: int, recipe: Recipe) -> tuple[list[str], dict[str, Any]]:

@@ -22,7 +22,7 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.wording import first_few
 from rampup.workload import Workload
-from rampup.workloads.catalogue import Batch, Decoded, Size, on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, Decoded, Size, on_data, on_synthetic, synthetic_rows
 from rampup.workloads.pictures import WORKERS
 
 # By dimensions, the widths of the levels and the side of a patch: Ronneberger et al. 2015, and MLPerf's nnU-Net.
@@ -132,7 +132,7 @@ def _real(data: Path, found: Masked, patch: tuple[int, ...], recipe: Recipe) -> 
     values = first_few(found.values.tolist())
     about = f"{data.name}, {found.dims}-D, mask values {values}"
     label = f"{about}: {sizes_text(parts)}; {repeats} patch(es) of each an epoch"
-    return {**sources, "data_label": label, **recipes(recipe)}
+    return on_data(label, sources, recipe)
 
 
 def _random_patch(image: Tensor, mask: Tensor, patch: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field
 
 from rampup.errors import InputError
@@ -75,7 +76,7 @@ def _workload(
     resize = "stretched to a square" if detector.stretches else "the longer side to side, padded below and right"
     classes = json.dumps([{"id": number, "name": name} for number, name in categories.items()])
     return Workload(
-        model=lambda: detector.build(len(categories)),
+        model=lambda: detector.build(len(categories)).to(memory_format=torch.channels_last),
         collate=photos.collate,
         loss=detector.loss,
         metrics=lambda model, batch: scoring.metrics(detector, model, batch, ("map",)),

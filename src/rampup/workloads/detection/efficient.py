@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from effdet import EfficientDet, get_efficientdet_config
 from effdet.anchors import AnchorLabeler, Anchors
 from effdet.bench import _batch_detection, _post_process
@@ -30,7 +29,7 @@ def detector(scale: int, label_smoothing: float, tiny: bool, pretrained: bool) -
         return config
 
     side = configured(1).image_size[0]
-    return Detector(lambda categories: _build(configured(categories), pretrained), _loss, _detect, side, 90)
+    return Detector(lambda categories: Efficient(configured(categories), pretrained), _loss, _detect, side, 90)
 
 
 class Efficient(EfficientDet):  # type: ignore[misc]
@@ -38,10 +37,6 @@ class Efficient(EfficientDet):  # type: ignore[misc]
         super().__init__(config, pretrained_backbone=pretrained)
         self.anchors, self.losses = Anchors.from_config(config), DetectionLoss(config)
         self.labeler = AnchorLabeler(self.anchors, config.num_classes)
-
-
-def _build(config: Any, pretrained: bool) -> Any:
-    return Efficient(config, pretrained).to(memory_format=torch.channels_last)
 
 
 def _loss(model: Efficient, batch: Batch) -> tuple[Tensor, Tensor]:

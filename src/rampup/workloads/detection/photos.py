@@ -18,7 +18,7 @@ from rampup.readers.images.decoding import find_pictures
 from rampup.readers.splits import sizes_text, with_held_out
 from rampup.recipe import Recipe
 from rampup.workloads import pictures
-from rampup.workloads.catalogue import Decoded, on_synthetic, recipes
+from rampup.workloads.catalogue import Decoded, on_data, on_synthetic
 
 Batch = dict[str, Any]
 
@@ -71,7 +71,7 @@ def real(data: Path, detector: Detector, recipe: Recipe) -> tuple[dict[int, str]
         for split, (origin, rows) in parts.items()
     }
     label = "; ".join([f"{data.name}, {len(coco.categories):,} categories: {sizes_text(parts)}", *coco.remarks])
-    return coco.categories, {**sources, "data_label": label, **recipes(recipe)}
+    return coco.categories, on_data(label, sources, recipe)
 
 
 def unlabelled(path: Path, detector: Detector) -> Decoded:

@@ -22,7 +22,7 @@ _NARROW: dict[str, Any] = {"layers": (1, 1, 1, 1), "channels": (16, 32, 48, 48),
 
 
 def detector(backbone: str, tiny: bool, pretrained: bool) -> Detector:
-    return Detector(partial(_build, backbone, tiny, pretrained), _loss, _detect, _SIDE, 80, stretches=True)
+    return Detector(partial(SingleShot, backbone, tiny, pretrained), _loss, _detect, _SIDE, 80, stretches=True)
 
 
 class Features(nn.Module):
@@ -57,7 +57,8 @@ def _convolution(before: int, after: int, *shape: int) -> tuple[nn.Module, ...]:
 
 
 class SingleShot(SSD):  # type: ignore[misc]
-    def __init__(self, features: Features, categories: int) -> None:
+    def __init__(self, backbone: str, tiny: bool, pretrained: bool, categories: int) -> None:
+        features = Features(backbone, tiny, pretrained)
         scales = [side / _SIDE for side in _BOX_SIDES]
         generator = DefaultBoxGenerator(_ASPECT_RATIOS, scales=scales, steps=[8, 16, 32, 64, 100, 300])
         super().__init__(features, generator, (_SIDE, _SIDE), categories + 1, nms_thresh=0.5, score_thresh=0.05)
@@ -68,10 +69,6 @@ class SingleShot(SSD):  # type: ignore[misc]
     def forward(self, images: Tensor) -> Any:
         """For each of the 8,732 default boxes, its offsets and its logits."""
         return self.head(self.backbone(images))
-
-
-def _build(backbone: str, tiny: bool, pretrained: bool, categories: int) -> Any:
-    return SingleShot(Features(backbone, tiny, pretrained), categories).to(memory_format=torch.channels_last)
 
 
 def _loss(model: SingleShot, batch: Batch) -> tuple[Tensor, Tensor]:

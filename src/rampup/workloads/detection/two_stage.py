@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import timm
-import torch
 from torch import Tensor, nn
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import BackboneWithFPN, resnet_fpn_backbone
@@ -29,8 +28,7 @@ def _build(backbone: str, side: int, tiny: bool, pretrained: bool, categories: i
     """The canvas is scaled and normalised already, so the model's own transform is set to do nothing."""
     classes = categories + 1  # with the background
     parts = _tiny_parts(classes) if tiny else {"backbone": _resnet(backbone, pretrained), "num_classes": classes}
-    model = MaskRCNN(**parts, min_size=side, max_size=side, image_mean=[0.0] * 3, image_std=[1.0] * 3)
-    return model.to(memory_format=torch.channels_last)
+    return MaskRCNN(**parts, min_size=side, max_size=side, image_mean=[0.0] * 3, image_std=[1.0] * 3)
 
 
 def _resnet(name: str, pretrained: bool) -> Any:

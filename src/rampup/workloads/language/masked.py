@@ -21,28 +21,12 @@ from rampup.readers.texts import read_rows, read_texts
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload
-from rampup.workloads.catalogue import Batch, on_synthetic, recipes, synthetic_rows
-from rampup.workloads.language.tokens import (
-    TINY_VOCABULARY,
-    Size,
-    Tokens,
-    from_pretrained,
-    learnt,
-    of_pretrained,
-    pretrained_model,
-)
+from rampup.workloads.catalogue import Batch, on_data, on_synthetic, synthetic_rows
+from rampup.workloads.language.tokens import TINY, Size, Tokens, new_model, random_rows, require_family, tokens_for
 
 _NAMES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-_SHAPES = {
-    "base": (30_522, 768, 12, 12, 3072),
-    "large": (30_522, 1024, 24, 16, 4096),
-    "tiny": (TINY_VOCABULARY, 128, 2, 4, 256),
-}
-_TINY_SETTINGS: dict[str, Any] = {
-    "initializer_range": 0.08,
-    "hidden_dropout_prob": 0,
-    "attention_probs_dropout_prob": 0,
-}
+_SHAPES = {"base": (30_522, 768, 12, 12, 3072), "large": (30_522, 1024, 24, 16, 4096), "tiny": TINY}
+_TINY_SETTINGS = {"initializer_range": 0.08, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 _MASK_SHARE = 0.15  # the paper's
 _POSITIONS = 512  # the paper's
 _MASK = re.compile(r"\s*(?:\[MASK\]|<mask>)")
@@ -57,27 +41,26 @@ def bert(
     rows: Count | None = None,
 ) -> Workload:
     """BERT as a masked language model, on text or JSON Lines."""
-    library, length = require("transformers"), max_length or (32 if size == "tiny" else 128)
-    kind, shape = library.BertForMaskedLM, dict(zip(_NAMES, _SHAPES[size], strict=True))
-    shape |= _TINY_SETTINGS if size == "tiny" else {}
-    if pretrained and (size != "base" or from_pretrained(library.AutoConfig, pretrained).model_type != "bert"):
-        raise InputError("pretrained= must name a BERT, which brings its own size. Check it, and leave size out.")
+    kind = require("transformers").BertForMaskedLM
+    length = max_length or (32 if size == "tiny" else 128)
+    config: dict[str, Any] = dict(zip(_NAMES, _SHAPES[size], strict=True))
+    config |= _TINY_SETTINGS if size == "tiny" else {}
+    if pretrained:
+        require_family(pretrained, "BERT", size_given=size != "base")
     recipe = _recipe(size, bool(pretrained))
     count = synthetic_rows(data, rows, size, recipe)
     texts = _split(data, field) if data else {"train": []}
-    tokens = of_pretrained(pretrained) if pretrained else learnt(texts["train"], shape["vocab_size"])
+    tokens = tokens_for(pretrained, config["vocab_size"], texts["train"])
     if data:
         sources = {split: {"tokens": _blocks(tokens, each, length)} for split, each in texts.items()}
         sizes = ", ".join(f"{len(each['tokens']):,} {split}" for split, each in sources.items())
         label = f"{data.name}, {tokens.tokenizer.get_vocab_size():,} tokens known, in rows of {length}: {sizes}"
-        members = {**sources, "data_label": label, **recipes(recipe)}
+        members = on_data(label, sources, recipe)
     else:
-        values = np.random.default_rng(0).integers(5, TINY_VOCABULARY, count * length, np.int32)
-        train = {"tokens": Ragged(values, np.arange(count + 1) * length)}
+        train = {"tokens": random_rows(count, length, seed=0, dtype=np.int32)}
         members = on_synthetic(f"text in rows of {length} tokens", train, recipe)
-    config = partial(library.BertConfig, **shape, pad_token_id=tokens.pad)
     return Workload(
-        model=lambda: pretrained_model(kind, pretrained) if pretrained else kind(config()),
+        model=partial(new_model, kind, config | {"pad_token_id": tokens.pad}, pretrained),
         transform=partial(_masked, tokens, length),
         loss=loss,
         metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *loss(model, batch))},

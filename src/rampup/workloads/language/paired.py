@@ -12,30 +12,19 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from rampup.errors import InputError
 from rampup.extras import require
-from rampup.loader.ragged import Ragged
 from rampup.loader.randomness import RowRandom
 from rampup.readers.splits import sizes_text, with_held_out
-from rampup.readers.texts import read_pairs, read_rows
+from rampup.readers.texts import TextPairs, read_pairs, read_rows
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Pooled, Workload
-from rampup.workloads.catalogue import Batch, on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, on_data, on_synthetic, synthetic_rows
 from rampup.workloads.language.masked import perplexity
-from rampup.workloads.language.tokens import (
-    TINY_VOCABULARY,
-    Size,
-    Tokens,
-    from_pretrained,
-    learnt,
-    of_pretrained,
-    pretrained_model,
-)
+from rampup.workloads.language.tokens import TINY, Size, Tokens, new_model, random_rows, require_family, tokens_for
 
 Length = Annotated[int, Field(ge=4, le=1024)]
 
-_TINY = (TINY_VOCABULARY, 128, 2, 4, 256)
 _TINY_LENGTH = 48
 
 
@@ -56,8 +45,7 @@ def rouge(found: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # as its classes in transformers begin
-    model_class: str
+    model_class: str  # in transformers
     shapes: dict[str, tuple[int, ...]]  # the vocabulary, the width, the layers of each half, the heads, the MLP's width
     settings: dict[str, Any]
     lengths: tuple[int, int]  # the most tokens of a source and a target
@@ -65,18 +53,16 @@ class Family:
     score: Callable[[Sequence[str], Sequence[str]], dict[str, Any]]
     recipe: Recipe
 
-    def config(self, size: str) -> Any:
-        vocabulary, width, layers, heads, inner = _TINY if size == "tiny" else self.shapes[size]
+    def config(self, size: str) -> dict[str, Any]:
+        vocabulary, width, layers, heads, inner = TINY if size == "tiny" else self.shapes[size]
         half = {"layers": layers, "attention_heads": heads, "ffn_dim": inner}
         halves = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in half.items()}
         ids = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}
         settings = self.settings | ({"dropout": 0.0, "init_std": 0.05} if size == "tiny" else {})
-        kind = getattr(require("transformers"), f"{self.name}Config")
-        return kind(vocab_size=vocabulary, d_model=width, forced_eos_token_id=None, **halves, **ids, **settings)
+        return {"vocab_size": vocabulary, "d_model": width, "forced_eos_token_id": None} | halves | ids | settings
 
 
 _BART = Family(
-    "Bart",
     "BartForConditionalGeneration",
     {"base": (50_265, 768, 6, 12, 3072), "large": (50_265, 1024, 12, 16, 4096)},
     {},
@@ -86,7 +72,6 @@ _BART = Family(
     Recipe(optimizer="adamw", lr=1e-4, weight_decay=0.01, batch_size=2, epochs=3),
 )
 _TRANSFORMER = Family(
-    "Marian",
     "MarianMTModel",
     {"base": (37_000, 512, 6, 8, 2048), "large": (37_000, 1024, 6, 16, 4096)},
     {"activation_function": "relu", "scale_embedding": True},
@@ -141,25 +126,25 @@ def _writer(
     rows: int | None,
     pretrained: str | None = None,
 ) -> Workload:
-    library, tiny = require("transformers"), size == "tiny"
-    kind, config = getattr(library, family.model_class), family.config(size)
-    if pretrained and (size != "large" or from_pretrained(library.AutoConfig, pretrained).model_type != "bart"):
-        raise InputError("pretrained= must name a BART, which brings its own size. Check it, and leave size out.")
+    kind = getattr(require("transformers"), family.model_class)
+    config, tiny = family.config(size), size == "tiny"
+    if pretrained:
+        require_family(pretrained, "BART", size_given=size != "large")
     usual = (_TINY_LENGTH,) * 2 if tiny else family.lengths
     lengths = given_lengths[0] or usual[0], given_lengths[1] or usual[1]
     recipe = family.recipe.replace(lr=0.003, batch_size=32, epochs=5) if tiny else family.recipe
     recipe = recipe.replace(lr=3e-5 if pretrained else recipe.lr, warmup=0.1, decay="linear", clip_norm=1)
     count = synthetic_rows(data, rows, size, recipe)
-
-    def tokens_for(texts: list[str]) -> Tokens:
-        return of_pretrained(pretrained) if pretrained else learnt(texts, config.vocab_size)
-
+    tokens_of = partial(tokens_for, pretrained, config["vocab_size"])
     if data:
-        tokens, field, members = _real(data, *fields, tokens_for, lengths, recipe)
+        pairs = read_pairs(data, *fields)
+        field = pairs.names[0]
+        tokens, members = _real(data, pairs, tokens_of, lengths, recipe)
     else:
         typical = [min(pair) for pair in zip(usual, family.synthetic_lengths, strict=True)]
-        shape = given_lengths[0] or typical[0], given_lengths[1] or typical[1]
-        tokens, field, members = tokens_for([]), fields[0] or "source", _synthetic(count, shape, recipe)
+        field = fields[0] or "source"
+        tokens = tokens_of([])
+        members = _synthetic(count, given_lengths[0] or typical[0], given_lengths[1] or typical[1], recipe)
 
     def written(model: Any, batch: Batch) -> list[str]:
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
@@ -170,7 +155,7 @@ def _writer(
         return {"source": tokens.framed(tokens.encode(texts), lengths[0])}
 
     return Workload(
-        model=lambda: pretrained_model(kind, pretrained) if pretrained else kind(family.config(size)),
+        model=partial(new_model, kind, config, pretrained),
         transform=partial(_padded, tokens),
         loss=partial(_loss, label_smoothing),
         metrics=lambda model, batch: family.score(written(model, batch), list(batch["reference"])),
@@ -184,20 +169,14 @@ def _writer(
 
 
 def _real(
-    data: Path,
-    source: str | None,
-    target: str | None,
-    tokens_for: Callable[[list[str]], Tokens],
-    lengths: tuple[int, int],
-    recipe: Recipe,
-) -> tuple[Tokens, str, dict[str, Any]]:
-    pairs = read_pairs(data, source, target)
+    data: Path, pairs: TextPairs, tokens_of: Callable[[list[str]], Tokens], lengths: tuple[int, int], recipe: Recipe
+) -> tuple[Tokens, dict[str, Any]]:
     parts = with_held_out({split: len(texts) for split, texts in pairs.sources.items()}, data)
     texts = {
         split: [[side[origin][row] for row in rows] for side in (pairs.sources, pairs.targets)]
         for split, (origin, rows) in parts.items()
     }
-    tokens, cut = tokens_for([text for side in texts["train"] for text in side]), 0
+    tokens, cut = tokens_of([text for side in texts["train"] for text in side]), 0
     members: dict[str, Any] = {}
     for split, sides in texts.items():
         members[split] = {} if split == "train" else {"reference": pa.array(sides[1])}
@@ -209,15 +188,13 @@ def _real(
         remarks.append(f"{pairs.dropped:,} pair(s) with an empty side left out")
     if cut:
         remarks.append(f"{cut:,} text(s) cut to {lengths[0]} and {lengths[1]} tokens")
-    return tokens, pairs.names[0], members | {"data_label": "; ".join(remarks), **recipes(recipe)}
+    return tokens, on_data("; ".join(remarks), members, recipe)
 
 
-def _synthetic(count: int, lengths: Sequence[int], recipe: Recipe) -> dict[str, Any]:
-    sides = {}
-    for name, length in zip(("source", "target"), lengths, strict=True):
-        values = np.random.default_rng(length).integers(5, TINY_VOCABULARY, count * length, np.int16)
-        sides[name] = Ragged(values, np.arange(count + 1) * length)
-    return on_synthetic(f"pairs of {lengths[0]} and {lengths[1]} tokens", sides, recipe)
+def _synthetic(count: int, source_length: int, target_length: int, recipe: Recipe) -> dict[str, Any]:
+    lengths = {"source": source_length, "target": target_length}
+    sides = {side: random_rows(count, length, seed=length, dtype=np.int16) for side, length in lengths.items()}
+    return on_synthetic(f"pairs of {source_length} and {target_length} tokens", sides, recipe)
 
 
 def _padded(tokens: Tokens, rows: Batch, rng: RowRandom, training: bool) -> Batch:

@@ -1,4 +1,4 @@
-"""From text to tokens: by a pretrained model's tokenizer, or by one that is learnt from the training text."""
+"""What the language models share: a pretrained model and its tokenizer, or new ones for the training text."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rampup.errors import InputError
 from rampup.extras import require
@@ -15,7 +16,7 @@ from rampup.readers.cache import cached, making_folder
 
 Size = Literal["base", "large", "tiny"]
 
-TINY_VOCABULARY = 2000
+TINY = (2000, 128, 2, 4, 256)  # the vocabulary, the width, the layers, the heads and the MLP's width
 
 _SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]  # in BART's order
 _TEXTS_AT_ONCE = 10_000
@@ -58,7 +59,17 @@ class Tokens:
         return {"tokenizer.json": self.tokenizer.to_str()}
 
 
-def learnt(texts: Sequence[str], vocabulary: int) -> Tokens:
+def random_rows(count: int, length: int, seed: int, dtype: DTypeLike) -> Ragged:
+    """Synthetic rows of ordinary tokens that every size knows."""
+    values = np.random.default_rng(seed).integers(len(_SPECIAL), TINY[0], count * length, dtype)
+    return Ragged(values, np.arange(count + 1) * length)
+
+
+def tokens_for(pretrained: str | None, vocabulary: int, texts: Sequence[str]) -> Tokens:
+    return _of_pretrained(pretrained) if pretrained else _learnt(texts, vocabulary)
+
+
+def _learnt(texts: Sequence[str], vocabulary: int) -> Tokens:
     """Byte-level BPE, which can write any text. It has up to `vocabulary` tokens, and at least its 256 bytes."""
     library = require("tokenizers")
     with making_folder(folder := cached("tokenizers", _digest([str(vocabulary), *texts]))) as partial:
@@ -72,7 +83,7 @@ def learnt(texts: Sequence[str], vocabulary: int) -> Tokens:
     return Tokens(library.Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
-def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
+def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     require("transformers").utils.logging.disable_progress_bar()
     try:
         return loader.from_pretrained(name, **options)
@@ -81,13 +92,18 @@ def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
         raise InputError(f"pretrained={name} cannot be loaded: {reason}. Give a hub's name or a folder.") from None
 
 
-def pretrained_model(kind: Any, name: str) -> Any:
-    """In float32. By default it would keep the checkpoint's type, and Adam diverges on 16-bit weights."""
-    return from_pretrained(kind, name, dtype="float32")
+def require_family(pretrained: str, family: str, size_given: bool) -> None:
+    if size_given or _from_pretrained(require("transformers").AutoConfig, pretrained).model_type != family.lower():
+        raise InputError(f"pretrained= must name a {family}, which brings its own size. Check it, and leave size out.")
 
 
-def of_pretrained(name: str) -> Tokens:
-    own = from_pretrained(require("transformers").AutoTokenizer, name)
+def new_model(kind: Any, config: dict[str, Any], pretrained: str | None) -> Any:
+    """In float32. By default a checkpoint would keep its type, and Adam diverges on 16-bit weights."""
+    return _from_pretrained(kind, pretrained, dtype="float32") if pretrained else kind(kind.config_class(**config))
+
+
+def _of_pretrained(name: str) -> Tokens:
+    own = _from_pretrained(require("transformers").AutoTokenizer, name)
     ids = own.cls_token_id, own.pad_token_id, own.sep_token_id, own.mask_token_id
     if None in ids:
         raise InputError(f"pretrained={name} lacks a start, end, padding or mask token. Name a BERT or a BART.")

@@ -21,7 +21,7 @@ from rampup.readers.synthetic import synthetic_log
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload
-from rampup.workloads.catalogue import Batch, Size, on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, Size, on_data, on_synthetic, synthetic_rows
 from rampup.workloads.recommendation.top_items import Audience
 
 # The hidden and the latent width; and the items of the synthetic log, which in the paper are MovieLens-20M's.
@@ -42,27 +42,29 @@ def vae_cf(
     require_known(reading, LogOptions, workload=vae_cf)
     (hidden, latent, items), options = _SHAPES[size], options_of(LogOptions, reading)
     recipe = Recipe(lr=0.005, batch_size=64, epochs=30) if size == "tiny" else Recipe(batch_size=500, epochs=200)
-    count, prepared = synthetic_rows(data, rows, size, recipe), prepare([data], options) if data else None
-    log, _, remarks = (
-        read_log(prepared) if prepared else (synthetic_log(count, items, count * _SYNTHETIC_ITEMS_PER_USER), None, "")
-    )
-    histories, audience = _histories(log), Audience(prepared, options, log.user_count, log.item_count)
+    count = synthetic_rows(data, rows, size, recipe)
     if data:
+        prepared = prepare([data], options)
+        log, _, remarks = read_log(prepared)
+        histories = _histories(log)
         parts = with_held_out({"train": log.user_count}, data)
-        members = {split: _folded(histories, users) for split, (_, users) in parts.items()}
-        members["train"] = {"seen": histories[parts["train"].rows]}
+        splits = {split: _folded(histories, users) for split, (_, users) in parts.items()}
+        splits["train"] = {"seen": histories[parts["train"].rows]}
         label = f"{data.name} ({remarks}), {log.item_count:,} items; users: {sizes_text(parts)}"
-        shared = {**members, "data_label": label, **recipes(recipe)}
+        members = on_data(label, splits, recipe)
     else:
-        shared = on_synthetic(f"log of {items:,} items", {"seen": histories}, recipe)
-    popularity = np.bincount(shared["train"]["seen"].values, minlength=log.item_count).astype(np.float32)
+        prepared, log = None, synthetic_log(count, items, count * _SYNTHETIC_ITEMS_PER_USER)
+        histories = _histories(log)
+        members = on_synthetic(f"log of {items:,} items", {"seen": histories}, recipe)
+    audience = Audience(prepared, options, log.user_count, log.item_count)
+    popularity = np.bincount(members["train"]["seen"].values, minlength=log.item_count).astype(np.float32)
 
     def open_rows(path: Path | None) -> Batch:
         users = audience.rows(path)
         return users | {"seen": histories[users["user"].clip(min=0)]}
 
     def predict(model: MultVae, batch: Batch) -> Batch:
-        scores = model(_bag(batch["seen"], model.items)).log_softmax(1)
+        scores = _scores(model, batch).log_softmax(1)
         return audience.top(batch, scores, batch["seen"].tolist(), top_k) if "user" in batch else {"scores": scores}
 
     def baseline(model: MultVae, batch: Batch) -> Batch:
@@ -73,14 +75,12 @@ def vae_cf(
         model=partial(MultVae, log.item_count, hidden, latent),
         transform=partial(_with_noise, latent),
         loss=partial(_loss, beta),
-        metrics=lambda model, batch: ranking_metrics(
-            model(_bag(batch["seen"], model.items)), batch["seen"], batch["held"]
-        ),
+        metrics=lambda model, batch: ranking_metrics(_scores(model, batch), batch["seen"], batch["held"]),
         final_metrics=baseline,
         predict=predict,
         open_rows=open_rows,
         export_files=audience.files,
-        **shared,
+        **members,
     )
 
 
@@ -129,6 +129,10 @@ def _bag(items: Ragged, count: int) -> Tensor:
     bag = torch.zeros(len(items), count, device=rows.device)
     bag[rows, items.values] = 1
     return bag
+
+
+def _scores(model: MultVae, batch: Batch) -> Any:
+    return model(_bag(batch["seen"], model.items))
 
 
 def _loss(beta: float, model: MultVae, batch: Batch) -> Any:

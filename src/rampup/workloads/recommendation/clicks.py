@@ -19,7 +19,7 @@ from rampup.readers.clicks import ClickOptions, encode_clicks, prepare_clicks
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload
-from rampup.workloads.catalogue import Batch, Size, on_synthetic, recipes, synthetic_rows
+from rampup.workloads.catalogue import Batch, Size, on_data, on_synthetic, synthetic_rows
 
 # Criteo's Kaggle data has 13 numbers, and so many ids in each of its 26 categories.
 _KAGGLE_NUMBERS = 13
@@ -97,10 +97,9 @@ def _clicks(kind: Callable[..., nn.Module], most_ids: int, published: Recipe, ab
             counts = ", ".join(f"{count:,} {split}" for split, count in layout.rows.items())
             if layout.unlabelled:
                 counts += f"; {', '.join(layout.unlabelled)} passed over for lack of labels"
-            members = {
-                **{split: clicks.path / f"{split}.parquet" for split in layout.rows},
-                **recipes(recipe),
-                "data_label": f"{data.name} ({read} with {sum(sizes):,} ids): {counts}",
+            files = {split: clicks.path / f"{split}.parquet" for split in layout.rows}
+            members = on_data(f"{data.name} ({read} with {sum(sizes):,} ids): {counts}", files, recipe)
+            members |= {
                 "transform": _stacked,
                 "open_rows": lambda path: path and encode_clicks(path, clicks),
                 "export_files": lambda: {"ids.parquet": clicks.ids, "columns.json": layout.model_dump_json(indent=2)},

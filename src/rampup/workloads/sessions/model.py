@@ -4,13 +4,12 @@ A batch's clicks lie end to end. Only attention and the GRU see them padded, and
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Batch = dict[str, Any]
+from rampup.workloads.catalogue import Batch
 
 
 class SessionModel(nn.Module):

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rampup.readers.logs.ids import Texts
+from rampup.workloads.catalogue import Batch
 from rampup.workloads.recommendation.top_items import top_items
 from rampup.workloads.sessions.batches import Batches
-from rampup.workloads.sessions.model import Batch, SessionModel
+from rampup.workloads.sessions.model import SessionModel
 
 CUTOFFS = (20, 10)
 MOST_SCORES = 2**25  # that are held at once
