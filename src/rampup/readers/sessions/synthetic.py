@@ -31,10 +31,8 @@ def synthetic_days(sessions: int, items: int, days: int) -> Path:
             f"A synthetic log needs 2 to {MAX_DAYS:,} days, a session or more for each and at most {MAX_SESSIONS:,}, "
             f"and 2 to {MAX_ITEMS:,} items. Change sessions, items or days."
         )
-    folder, categories = (
-        cached("sessions", f"synthetic-{_REVISION}-{sessions}-{items}-{days}"),
-        -(-items // _ITEMS_PER_CATEGORY),
-    )
+    folder = cached("sessions", f"synthetic-{_REVISION}-{sessions}-{items}-{days}")
+    categories = -(-items // _ITEMS_PER_CATEGORY)
     with making_folder(folder) as partial:
         if partial:
             for day in range(days):

@@ -9,8 +9,8 @@ import numpy as np
 from rampup.errors import InputError
 from rampup.loader.randomness import RowRandom, hashes, key
 from rampup.readers.images.decoding import decode, find_pictures
+from rampup.readers.images.images import Images, in_memory
 from rampup.readers.images.reading import read_images
-from rampup.readers.images.synthetic import synthetic_digits
 
 _VALID_SHARE = 12  # One row in so many, which of MNIST is 5,000.
 _LEAST_PIXELS, _MOST_PIXELS = 8, 128
@@ -24,7 +24,7 @@ class Digits(NamedTuple):
 
 def load_digits(data: Path | None) -> Digits:
     """Any small images of one size. Without validation images of their own, some of the training images are."""
-    images = synthetic_digits() if data is None else read_images(data)
+    images = _synthetic() if data is None else read_images(data)
     shape = images["train"].pixels(0).shape
     if not _LEAST_PIXELS <= min(shape[:2]) <= max(shape[:2]) <= _MOST_PIXELS:
         raise InputError(
@@ -44,6 +44,18 @@ def load_digits(data: Path | None) -> Digits:
     unlabelled = partial(_unlabelled, shape)
     members = {"transform": _scaled, "open_rows": unlabelled, "data_label": label, "eval_batch_size": 500}
     return Digits(splits | members, shape, classes)
+
+
+def _synthetic() -> dict[str, Images]:
+    """Ten blocky patterns of 28 x 28 pixels, under enough noise that a model has something to learn."""
+    rng = np.random.default_rng(0)
+    patterns = np.kron(rng.random((10, 7, 7)) < 0.3, np.ones((4, 4)))
+    splits = {}
+    for split, count in {"train": 6000, "test": 1000}.items():
+        labels = rng.integers(10, size=count)
+        pixels = 60 * patterns[labels] + rng.normal(30, 90, (count, 28, 28))
+        splits[split] = in_memory(pixels.clip(0, 255).astype(np.uint8), labels, "the synthetic images")
+    return splits
 
 
 def _scaled(batch: dict[str, Any], rng: RowRandom, training: bool) -> dict[str, Any]:
