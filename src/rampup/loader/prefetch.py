@@ -14,8 +14,6 @@ from rampup.errors import InputError
 Item = TypeVar("Item")
 Task = TypeVar("Task")
 
-_END = object()
-
 
 def prefetched(
     items: Iterator[Item], depth: int, size: Callable[[Item], int] = lambda item: 1
@@ -25,15 +23,16 @@ def prefetched(
     An error arrives where its item would have. Closing the generator, dropping it, or the end of the program ends
     the thread, once it has made the item that it is working on.
     """
-    made: SimpleQueue[Any] = SimpleQueue()  # the items, then any error, then `_END`
+    made: SimpleQueue[Any] = SimpleQueue()  # each item with its size, then any error, then None
     taken: SimpleQueue[int | None] = SimpleQueue()  # their sizes, or None to end the thread
 
     def make() -> None:
         room = max(1, depth)
         try:
             for item in items:
-                room -= size(item)
-                made.put(item)
+                needed = size(item)
+                made.put((item, needed))
+                room -= needed
                 while room <= 0 or not taken.empty():
                     freed = taken.get()
                     if freed is None:
@@ -42,7 +41,7 @@ def prefetched(
         except BaseException as error:
             made.put(error)
         finally:
-            made.put(_END)
+            made.put(None)
 
     def end_thread() -> None:
         taken.put(None)
@@ -53,10 +52,11 @@ def prefetched(
     thread.start()
     stop = weakref.finalize(thread, end_thread)  # This also runs at exit, before Python tears libraries down.
     try:
-        while (item := made.get()) is not _END:
-            if isinstance(item, BaseException):
-                raise item
-            taken.put(size(item))
+        while (entry := made.get()) is not None:
+            if isinstance(entry, BaseException):
+                raise entry
+            item, freed = entry
+            taken.put(freed)
             yield item
     finally:
         stop()
