@@ -46,7 +46,8 @@ def test_a_hugging_face_fine_tune_from_16_bit_weights_is_exact_on_two_ranks(quic
     (tmp_path / "synthetic.jsonl").write_text("\n".join(map(json.dumps, reviews)))
     given = ["--data", "synthetic.jsonl", "--set", f"checkpoint={tmp_path / 'tiny'}", "--lr", "0.003"]
     done = quick_command("check", EXAMPLES / "hf_classifier.py", *given, "--devices", "2", "--json")
-    assert (done.returncode, json.loads(done.stdout)["status"]) == (0, "passed"), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["status"] == "passed"
 
 
 def test_own_loops_in_jax_and_tensorflow_end_with_the_same_weights_on_any_devices(rampup_command, monkeypatch):

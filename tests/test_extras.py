@@ -46,4 +46,5 @@ def test_the_list_of_workloads_shows_options_and_missing_extras(rampup_command):
         ["keras"],
         [],
     ]
-    assert (listed["ssd"]["options"]["backbone"], {each["error"] for each in listed.values()}) == ("resnet50", {None})
+    assert listed["ssd"]["options"]["backbone"] == "resnet50"
+    assert {each["error"] for each in listed.values()} == {None}

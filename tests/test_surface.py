@@ -155,7 +155,8 @@ def test_bash_completes_commands_and_flags():
         asking = {"_RAMPUP_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
         return subprocess.check_output([sys.executable, "-m", "rampup"], env=os.environ | asking, text=True).split()
 
-    assert (completed("rampup sc"), completed("rampup scale --mar")) == (["scale"], ["--margin"])
+    assert completed("rampup sc") == ["scale"]
+    assert completed("rampup scale --mar") == ["--margin"]
 
 
 if __name__ == "__main__":

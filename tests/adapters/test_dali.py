@@ -26,7 +26,8 @@ def test_fixed_shards_hold_the_rows_of_dalis_own_reader(tmp_path, stick):
         )
         for row in [row for _ in range(5) for batch in loader for row in batch["row"][batch.mask]]:
             encoded, label = (np.asarray(each[0]) for each in pipeline.run())
-            assert (encoded.tobytes(), label.item()) == (images.stored(row), images.labels[row])
+            assert encoded.tobytes() == images.stored(row)
+            assert label.item() == images.labels[row]
 
 
 def decoded(device):

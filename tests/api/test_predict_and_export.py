@@ -98,7 +98,9 @@ def test_sessions_of_a_new_log_get_what_the_same_sessions_get_in_the_days(train,
     (tmp_path / "new.csv").write_text("\n".join([header, *lines[24:32][::-1], "other,unheard of,2024-02-01 10:00,1"]))
     path = rampup.predict(run.path, data=tmp_path / "new.csv", top_k=30, devices=2, out=tmp_path / "new")["out"]
     first, second = pq.read_table(path).to_pylist()
-    assert (first["session"], second["session"], len(second["items"])) == ("u003", "other", 30)
+    assert first["session"] == "u003"
+    assert second["session"] == "other"
+    assert len(second["items"]) == 30
     assert set(first["items"]) == {f"i{n}" for n in range(30)} - set(log["u003"])
     assert first["items"] in [row["items"] for row in in_days]
     with pytest.raises(rampup.InputError, match="do not have one entry for each row"):

@@ -32,7 +32,8 @@ def test_efficiency_and_the_projection_match_a_hand_calculation(scaling, on_two,
     rows = [row([100], 1, scaling, batch_size=100), row([150], 2, scaling, all_reduce_seconds=0.1)]
     _, two, four, *_ = scaling_curves(rows)[0].points
     assert (two.efficiency, two.projection_error) == pytest.approx((0.75, on_two / 150 - 1))
-    assert (four.samples_per_second, four.projected) == (None, pytest.approx(on_four))
+    assert four.samples_per_second is None
+    assert four.projected == pytest.approx(on_four)
 
 
 @pytest.mark.parametrize(

@@ -179,12 +179,10 @@ def test_with_built_in_a_harness_file_runs_without_containers_and_says_what_it_c
     assert all(note in done.stderr for note in run["notes"])
     assert "warmup = 300, 600 is not honoured" in (tmp_path / "out/report.html").read_text()
     result = json.loads(next(tmp_path.glob("out/runs/*/1/result.json")).read_text())
-    assert (run["status"], result["steps"], result["recipe"]["batch_size"], result["recipe"]["lr"]) == (
-        "completed",
-        2,
-        4,
-        1e-3,
-    )
+    assert run["status"] == "completed"
+    assert result["steps"] == 2
+    assert result["recipe"]["batch_size"] == 4
+    assert result["recipe"]["lr"] == 1e-3
 
 
 def test_the_standard_templates_name_options_that_their_workloads_have():

@@ -34,15 +34,16 @@ def test_each_way_to_end_is_a_result_of_its_own_and_only_what_is_left_is_done_ag
     save(tmp_path, benchmarks)
     first, second = (rampup_command("bench", "--json") for _ in range(2))
     bad = {"fails": "failed", "hungry": "out_of_memory", "slow": "timed_out", "unprepared": "failed", "mute": "failed"}
-    assert (first.returncode, statuses(first), second.stdout) == (1, {"fine": "completed", **bad}, first.stdout)
+    assert first.returncode == 1
+    assert statuses(first) == {"fine": "completed", **bad}
+    assert second.stdout == first.stdout
     fine, fails, *_ = json.loads(first.stdout)["runs"]
-    assert (fine["metrics"]["tf32"]["median"], fails["metrics"]) == (0, {})
+    assert fine["metrics"]["tf32"]["median"] == 0
+    assert fails["metrics"] == {}
     (tmp_path / "mended").write_text("speed 7")
     third = rampup_command("bench", "--retry-failed", "--json")
-    assert (third.returncode, statuses(third)) == (
-        0,
-        dict.fromkeys(benchmarks, "completed") | {"hungry": "out_of_memory"},
-    )
+    assert third.returncode == 0
+    assert statuses(third) == dict.fromkeys(benchmarks, "completed") | {"hungry": "out_of_memory"}
     assert (tmp_path / "fine").read_text() == (tmp_path / "once").read_text() == "x\n"
 
 
@@ -120,9 +121,11 @@ def test_the_page_sorts_needs_no_network_and_keeps_text_as_text(measured):
         page.goto(address)
         (table := page.locator("table").last).get_by_text("Samples/s").click()
         assert table.locator("td:nth-child(3)").all_inner_texts() == ["100"] * 4 + ["20"] * 4 + ["9"] * 4
-        assert (page.get_by_role("heading", name="<b>=1</b>").count(), page.locator("i").count()) == (1, 0)
+        assert page.get_by_role("heading", name="<b>=1</b>").count() == 1
+        assert page.locator("i").count() == 0
         assert page.locator("svg").count() == 3
-    assert (requests, errors) == ([address], [])
+    assert requests == [address]
+    assert errors == []
     assert {row["param.x"] for row in csv.DictReader((measured[0] / "sweep.csv").open())} == {"", "'=cmd()", "<i>$x$"}
 
 

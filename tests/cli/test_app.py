@@ -14,7 +14,9 @@ BROKEN = {
 def test_json_is_alone_on_stdout_and_the_engine_says_what_it_picked(rampup_command, toys_file, tmp_path):
     done = rampup_command("train", f"{toys_file}:improvable", "--batch-size", 64, "--set", "lr_scaling=sqrt", "--json")
     result = json.loads(done.stdout)
-    assert (done.returncode, result["status"], result["resumed_from_step"]) == (0, "completed", None)
+    assert done.returncode == 0
+    assert result["status"] == "completed"
+    assert result["resumed_from_step"] is None
     assert "Learning rate 0.002 = 0.001 x sqrt(64/16), by the square-root rule." in done.stderr
     assert "Running on 1 x cpu" in done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
@@ -23,7 +25,8 @@ def test_json_is_alone_on_stdout_and_the_engine_says_what_it_picked(rampup_comma
 
 def test_a_dry_run_stores_nothing(quick_command, tmp_path):
     done = quick_command("train", "ncf", "--recipe", "fast", "--set", "factors=8", "--dry-run")
-    assert (done.returncode, list(tmp_path.iterdir())) == (0, [])
+    assert done.returncode == 0
+    assert list(tmp_path.iterdir()) == []
     assert "Data: synthetic log" in done.stdout
 
 
@@ -91,7 +94,8 @@ def test_check_ignores_dropout_and_catches_rows_that_depend_on_their_batch(
 ):
     options = [f"form={form}", "dropout=0.5", "normed=true", "double=false", "valid_rows=50"]
     done = quick_command("check", f"{toys_file}:mlp", "--devices", 3, "--json", *(f"--set={each}" for each in options))
-    assert (json.loads(done.stdout)["status"], done.returncode) == (status, code)
+    assert json.loads(done.stdout)["status"] == status
+    assert done.returncode == code
 
 
 def test_report_sets_runs_side_by_side_with_the_settings_that_differ(quick_command, train):

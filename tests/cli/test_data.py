@@ -21,7 +21,9 @@ def test_inspect_warns_of_sorted_data_and_shuffle_mends_it(tmp_path, quick_comma
 
     rows = sessions(tmp_path / "a.parquet")
     before = inspect("a.parquet")
-    assert (before["rows"], before["row_groups"]["count"], before["sorted_by"]) == (20_000, 20, ["label"])
+    assert before["rows"] == 20_000
+    assert before["row_groups"]["count"] == 20
+    assert before["sorted_by"] == ["label"]
     assert before["columns"][2]["lengths"] == {"min": 0, "mean": 19_999 / 20_000, "max": 2}
     assert ["sorted by 'label'" in each or "'nested'" in each for each in before["warnings"]] == [True, True]
 

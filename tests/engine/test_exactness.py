@@ -33,7 +33,8 @@ def test_one_rank_gives_the_weights_of_a_plain_pytorch_loop(train):
 @pytest.mark.parametrize("devices", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_fifty_steps_agree_at_any_world_size(baseline, train, devices):
     many = train("mlp", devices=devices)
-    assert (many["steps"], many["world_size"]) == (50, devices)
+    assert many["steps"] == 50
+    assert many["world_size"] == devices
     assert_same_weights(many, baseline("mlp"))
 
 
@@ -72,7 +73,8 @@ def test_a_step_with_no_weight_is_skipped(train):
 
 def test_filler_and_stray_rows_neither_crash_nor_move_local_batch_norm(train):
     run = train("mlp", rows=26, batch_size=24, epochs=1, normed=True, batch_norm="local", devices=4)
-    assert (run["steps"], run.weights["1.num_batches_tracked"].item()) == (2, 1)
+    assert run["steps"] == 2
+    assert run.weights["1.num_batches_tracked"].item() == 1
 
 
 @pytest.mark.parametrize(
@@ -90,10 +92,13 @@ def test_metrics_are_those_of_one_process(train, case, devices, expected):
 
 def test_ranks_decide_on_the_target_together(train):
     missed = train("given_scores", case="unequal_ranks", devices=2, epochs=3, target=0.8)
-    assert (missed["metrics"]["valid"]["accuracy"], missed["steps"], missed["stopped_by"]) == (0.7, 3, "epochs")
+    assert missed["metrics"]["valid"]["accuracy"] == 0.7
+    assert missed["steps"] == 3
+    assert missed["stopped_by"] == "epochs"
     assert "without reaching the target" in missed["warnings"][0]
     reached = train("given_scores", case="unequal_ranks", devices=2, epochs=3, target=0.7)
-    assert (reached["steps"], reached["stopped_by"]) == (1, "target")
+    assert reached["steps"] == 1
+    assert reached["stopped_by"] == "target"
 
 
 @pytest.mark.parametrize(("devices", "micro_batch_size"), [(1, 16), (2, 4), pytest.param(4, 1, marks=pytest.mark.slow)])

@@ -65,7 +65,8 @@ def test_a_search_is_reported_and_its_recipe_is_its_winner(stored, quick_command
     (search,) = json.loads(quick_command("report", "search", "--json").stdout)["runs"]
     options = {key: value for key, value in TINY.items() if key not in rampup.Recipe.model_fields}
     plan = rampup.train("ncf", **options, recipe=stored / "search/recipe.yaml", dry_run=True)
-    assert (search["verdict"], plan["recipe"]) == ("reached_target", search["winner"])
+    assert search["verdict"] == "reached_target"
+    assert plan["recipe"] == search["winner"]
 
 
 def test_prepared_data_is_what_its_log_gives_today(stored):

@@ -64,7 +64,8 @@ def under(alone, tmp_path):
 @pytest.mark.parametrize("name", [pytest.param("torchrun", marks=SLOW), "Open MPI", pytest.param("MPICH", marks=SLOW)])
 def test_the_same_training_runs_under_each_launcher(baseline, under, name, toys_file):
     result = json.loads(under(name, "train", f"{toys_file}:mlp", "--json").stdout)
-    assert (result["world_size"], result["status"]) == (2, "completed")
+    assert result["world_size"] == 2
+    assert result["status"] == "completed"
     assert_close(load_file(Path(result["out"], "model.safetensors")), baseline("mlp").weights, rtol=0, atol=1e-9)
 
 
@@ -81,7 +82,8 @@ def test_ranks_with_different_seeds_are_refused_at_the_start(alone, toys_file, t
     require("mpirun.openmpi")
     command = ["sh", "-c", 'exec "$@" --seed $OMPI_COMM_WORLD_RANK', "sh", *RAMPUP, "train", f"{toys_file}:mlp"]
     done = alone.run(*LAUNCHERS["Open MPI"], *command, cwd=tmp_path, check=False)
-    assert (done.returncode, done.stderr.count("Rank 1 on alone was started with seed=1")) == (2, 1)
+    assert done.returncode == 2
+    assert done.stderr.count("Rank 1 on alone was started with seed=1") == 1
     assert list(tmp_path.iterdir()) == []
 
 
@@ -104,7 +106,8 @@ def test_run_gives_a_script_the_variables_of_each_framework(under, rampup_comman
     for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "JAX_COORDINATOR_ADDRESS"):
         assert first[name] == second[name]
     configs = [json.loads(each["TF_CONFIG"]) for each in (first, second)]
-    assert (configs[0]["cluster"], configs[1]["task"]["index"]) == (configs[1]["cluster"], 1)
+    assert configs[0]["cluster"] == configs[1]["cluster"]
+    assert configs[1]["task"]["index"] == 1
 
 
 def test_run_ends_all_ranks_when_one_fails(rampup_command):
@@ -177,7 +180,8 @@ def test_a_cut_link_ends_both_hosts_with_one_message_and_a_usable_checkpoint(tra
         wait_for((tmp_path / "mark").exists)
         west.run("ip", "link", "set", "wire", "down")
         said = "".join(job.communicate(timeout=120)[1] for job in jobs)
-    assert ([job.returncode for job in jobs], said.count("Error:")) == ([1, 1], 1)
+    assert [job.returncode for job in jobs] == [1, 1]
+    assert said.count("Error:") == 1
     assert "the network between east, west is down" in said
     resumed = train("troubled", out=tmp_path / "run", **settings)
     assert resumed["resumed_from_step"] > 0

@@ -52,7 +52,8 @@ def test_a_resume_at_any_size_gives_exactly_the_remaining_rows(count, stints):
             taken += [row for step in steps(loaders, limit) for row in step]
             state = loaders[0].state_dict()
     assert taken == steps([Loader(numbers(count), count)])[0]
-    assert (state["epoch"], state["position"]) == (1, 0)
+    assert state["epoch"] == 1
+    assert state["position"] == 0
 
 
 def test_set_epoch_after_a_resume_replays_nothing():
@@ -159,7 +160,8 @@ def test_prefetching_keeps_the_order_passes_errors_on_and_leaves_no_thread():
     before, found = threading.active_count(), []
     with pytest.raises(KeyError, match="row 5"):
         found.extend(prefetched(failing(), depth=2))
-    assert (found, threading.active_count()) == ([0, 1, 2, 3, 4], before)
+    assert found == [0, 1, 2, 3, 4]
+    assert threading.active_count() == before
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -198,7 +200,8 @@ def test_shared_draws_are_the_same_on_every_rank_and_differ_between_steps():
 
     loaders = (Loader({"x": np.arange(9)}, 4, rank=rank, world_size=2, transform=transform) for rank in range(2))
     first, second = ([tuple(batch["drawn"]) for _ in range(2) for batch in loader] for loader in loaders)
-    assert (first, len(set(first))) == (second, 6)
+    assert first == second
+    assert len(set(first)) == 6
 
 
 def test_a_program_that_handles_term_can_end_while_its_workers_are_alive():

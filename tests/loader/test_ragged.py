@@ -20,7 +20,8 @@ def test_padded_left_with_the_latest_kept(to):
     column = ragged([[1, 2], [1, 2, 3, 4, 5, 6]], to)
     assert column.padded(4, side="left", keep="last").tolist() == [[0, 0, 1, 2], [3, 4, 5, 6]]
     assert column.mask(4, side="left").tolist() == [[False, False, True, True], [True] * 4]
-    assert (column.offsets.tolist(), type(column.padded(4))) == ([0, 2, 8], type(column.values))
+    assert column.offsets.tolist() == [0, 2, 8]
+    assert type(column.padded(4)) is type(column.values)
 
 
 @KINDS
@@ -38,19 +39,15 @@ def test_padding_matches_plain_python(to, rows, length, side, keep):
     assert column.truncated(width, keep=keep).tolist() == kept
     assert column.padded(length, side=side, keep=keep, value=-1).tolist() == expected
     assert column.mask(length, side=side).tolist() == [[value > 0 for value in row] for row in expected]
-    assert (column[:: -1 if to == "numpy" else 2].tolist(), column[-1].tolist()) == (
-        rows[:: -1 if to == "numpy" else 2],
-        rows[-1],
-    )
+    assert column[:: -1 if to == "numpy" else 2].tolist() == rows[:: -1 if to == "numpy" else 2]
+    assert column[-1].tolist() == rows[-1]
 
 
 @KINDS
 def test_jagged_and_sparse_tensors_hold_the_rows(to):
     column = ragged([[1, 2], [], [3, 0, 5]], to)
-    assert (column.jagged().layout, [row.tolist() for row in column.jagged().unbind()]) == (
-        torch.jagged,
-        column.tolist(),
-    )
+    assert column.jagged().layout == torch.jagged
+    assert [row.tolist() for row in column.jagged().unbind()] == column.tolist()
     assert column.sparse().to_dense().tolist() == [[1, 2, 0], [0, 0, 0], [3, 0, 5]]
 
 

@@ -24,10 +24,8 @@ def test_a_dataset_keeps_the_types_and_takes_a_new_epoch_each_time(last_batch, r
                 expected[name].tolist() for name in ("id", "x")
             ]
             assert [text.decode() for text in columns["text"].numpy()] == expected["text"].tolist()
-            assert (columns["items"].to_list(), mask.numpy().tolist()) == (
-                expected["items"].tolist(),
-                expected.mask.tolist(),
-            )
+            assert columns["items"].to_list() == expected["items"].tolist()
+            assert mask.numpy().tolist() == expected.mask.tolist()
 
 
 def test_a_null_is_named():

@@ -20,6 +20,7 @@ LARGE = (
     "optax",
     "rouge_score.rouge_scorer",
     "scipy.stats",
+    "tensorflow",  # Keras looks into it, whatever its back end.
     "timm",
     "torch.distributed.fsdp",
     "torchvision",

@@ -32,8 +32,10 @@ def test_criteos_own_form_a_spreadsheets_and_parquet_give_the_same_rows(tmp_path
     table = {name: each if name[0] == "C" else [int(cell) if cell else None for cell in each] for name, each in columns}
     pq.write_table(pa.table(table), tmp_path / "a.parquet")
     first, *others = (rows_of(prepared(tmp_path / name)) for name in ("day_0.gz", "a.csv", "a.parquet"))
-    assert (len(first), others) == (30, [first, first])
-    assert (first[0]["number_0"], first[0]["number_1"]) == (pytest.approx(-math.log(4)), 0)
+    assert len(first) == 30
+    assert others == [first, first]
+    assert first[0]["number_0"] == pytest.approx(-math.log(4))
+    assert first[0]["number_1"] == 0
 
 
 def test_ids_come_from_the_training_rows_alone_and_new_rows_keep_their_order(tmp_path):
@@ -51,7 +53,8 @@ def test_criteos_downloads_are_read_as_folders(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text("\t", rows))
     kaggle, terabyte = prepared(tmp_path / "kaggle"), prepared(tmp_path / "terabyte")
-    assert (kaggle.layout.unlabelled, rows_of(kaggle)) == (["test.txt"], rows_of(terabyte))
+    assert kaggle.layout.unlabelled == ["test.txt"]
+    assert rows_of(kaggle) == rows_of(terabyte)
 
 
 def test_the_label_is_never_an_input_and_an_empty_row_is_still_predicted(tmp_path):

@@ -34,7 +34,9 @@ def log_of(rows):
 def test_the_last_two_items_are_held_out_and_a_repeat_counts_at_its_latest():
     split = leave_last_out(log_of([(0, 4, 1), (0, 5, 2), (0, 6, 3), (0, 4, 9), (1, 7, 1), (1, 8, 2)]), negatives=9)
     assert list(zip(split.users, split.items, strict=True)) == [(0, 5), (1, 7), (1, 8)]
-    assert (split.test.users.tolist(), split.test.candidates[0, 0], split.valid.candidates[0, 0]) == ([0], 4, 6)
+    assert split.test.users.tolist() == [0]
+    assert split.test.candidates[0, 0] == 4
+    assert split.valid.candidates[0, 0] == 6
     assert sorted(split.test.candidates[0, 1:]) == [0, 1, 2, 3, 7, 8, 9, 10, 11]
 
 

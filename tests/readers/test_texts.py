@@ -31,7 +31,8 @@ def test_only_a_newline_ends_a_line_and_the_last_may_be_empty(tmp_path):
 def test_json_lines_give_the_same(tmp_path):
     records = [{"translation": {"de": de, "en": en}} for en, de in zip(ENGLISH, GERMAN, strict=True)]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(each, ensure_ascii=False) for each in records))
-    assert (read_pairs(tmp_path, None, None), read_texts(tmp_path, "en")) == (PAIRS, PAIRS[0])
+    assert read_pairs(tmp_path, None, None) == PAIRS
+    assert read_texts(tmp_path, "en") == PAIRS[0]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ def test_the_rate_follows_the_global_batch_and_not_the_devices():
     recipe = Recipe(lr=0.001, batch_size=150, lr_scaling="linear")
     assert recipe.replace(devices=3).peak_lr == 0.001
     linear, root = recipe.replace(batch_size=600), recipe.replace(batch_size=600, lr_scaling="sqrt")
-    assert (linear.peak_lr, root.peak_lr) == (0.004, 0.002)
+    assert linear.peak_lr == 0.004
+    assert root.peak_lr == 0.002
     assert explain_rate(linear) == "Learning rate 0.004 = 0.001 x 600/150, by the linear rule."
     assert "square-root rule" in explain_rate(root)
 

@@ -26,7 +26,8 @@ def test_a_target_is_reached_on_seeds_that_the_search_never_used(scripted):
 def test_a_target_that_only_the_searchs_rows_reach_is_not_reached(scripted):
     outcome = scripted(test_shift=-0.05).scale(target=0.9)
     assert min(trial.valid for trial in outcome.confirmation) > 0.9
-    assert (outcome.verdict, len(outcome.confirmation)) == ("inconclusive", 3)
+    assert outcome.verdict == "inconclusive"
+    assert len(outcome.confirmation) == 3
 
 
 def test_a_target_that_three_seeds_leave_in_doubt_gets_more(scripted):
@@ -59,7 +60,9 @@ def test_a_budget_that_ends_the_search_early_is_used_and_is_inconclusive(scripte
 def test_a_winner_that_the_budget_leaves_unconfirmed_is_not_offered(scripted):
     machine = scripted(drift=lambda now: 100 if "confirm" in machine.stages() else 1)
     outcome = machine.scale(budget_seconds=100)
-    assert (outcome.verdict, outcome.speedup, outcome.offered) == ("inconclusive", None, machine.prototype)
+    assert outcome.verdict == "inconclusive"
+    assert outcome.speedup is None
+    assert outcome.offered == machine.prototype
     assert "was not confirmed" in render(outcome)
 
 

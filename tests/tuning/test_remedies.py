@@ -17,4 +17,5 @@ def test_where_no_other_optimizer_applies_the_rate_is_tuned_again_after_the_reme
 
     problem = Problem(Recipe(optimizer=optimizer, epochs=10), 100_000, SPEEDS, 1, 0.9, 0.897, 8, 100, range(4))
     winner = Search(problem, lambda candidates: [run(*each) for each in candidates], lambda exploring: True).winner()
-    assert (winner.warmup, winner.lr) == (0.05, 0.0005)
+    assert winner.warmup == 0.05
+    assert winner.lr == 0.0005

@@ -109,7 +109,9 @@ def test_a_prototype_that_cannot_be_improved_gives_no_gain_and_keeps_its_recipe(
 def test_a_prototype_that_does_not_learn_is_reported_as_such(quick_command, toys_file, trouble):
     done = quick_command("scale", f"{toys_file}:{trouble[0]}", *trouble[1:], "--json")
     outcome = json.loads(done.stdout)
-    assert (done.returncode, outcome["verdict"], outcome["search"]) == (1, "inconclusive", [])
+    assert done.returncode == 1
+    assert outcome["verdict"] == "inconclusive"
+    assert outcome["search"] == []
     assert "does not learn" in outcome["summary"]
 
 

@@ -110,7 +110,8 @@ def test_a_recipe_that_only_ever_passed_by_luck_is_moved_towards_the_prototype()
 
 def test_nothing_is_offered_when_nothing_reaches_the_bar_and_the_budget_holds():
     winner, results = search(lambda recipe, seed: 0.5, budget=12)
-    assert (winner, len(results)) == (None, 12)
+    assert winner is None
+    assert len(results) == 12
 
 
 def test_compiling_is_chosen_only_where_it_repays_its_start_up():

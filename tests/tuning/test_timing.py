@@ -21,7 +21,8 @@ from rampup.tuning.timing import Pair, prototype_runs
 def test_a_busy_minute_at_any_stage_changes_neither_the_winner_nor_its_speed_up(scripted, start):
     idle = scripted().scale()
     busy = scripted(busy=lambda now: start <= now < start + 60).scale()
-    assert (busy.verdict, busy.winner) == ("kept", idle.winner)
+    assert busy.verdict == "kept"
+    assert busy.winner == idle.winner
     assert busy.speedup.median == pytest.approx(idle.speedup.median, rel=0.05)
 
 
@@ -86,7 +87,9 @@ def test_a_gain_that_the_interval_does_not_show_is_no_gain(scripted):
 
     outcome = scripted(trouble=erratic, drift=lambda now: paces["now"]).scale()
     assert outcome.speedup.low < 1 < 1.1 < outcome.speedup.median
-    assert (outcome.verdict, len(outcome.confirmation), outcome.offered) == ("no_gain", 12, PROTOTYPE)
+    assert outcome.verdict == "no_gain"
+    assert len(outcome.confirmation) == 12
+    assert outcome.offered == PROTOTYPE
 
 
 def winners(*seconds):

@@ -71,7 +71,8 @@ def test_a_lasting_outage_stops_the_search_and_a_resume_loses_nothing(scripted, 
 def test_a_recipes_own_failure_is_a_result_and_is_remembered(scripted, error, status):
     machine = scripted(trouble=failing(error, "search", when=lambda spec: spec.recipe["batch_size"] > 512))
     outcome = machine.scale()
-    assert (outcome.verdict, outcome.search[0].status) == ("kept", status)
+    assert outcome.verdict == "kept"
+    assert outcome.search[0].status == status
     machine.scale()
     assert machine.stages() == ["workload"]
 

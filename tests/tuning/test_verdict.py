@@ -67,4 +67,5 @@ def test_the_prototype_is_charged_only_until_it_first_gets_there():
     assert [first_reach(prototype, quality).seconds for quality in (0.65, 0.75, 0.9)] == [20, 40, 40]
     winners = [Result(status="completed", seconds=seconds, world_size=4) for seconds in (1, 2, 4)]
     found = measure_speedup([20, 40, 50], 1, winners)
-    assert (found.median, found.device_seconds) == (20, 5)
+    assert found.median == 20
+    assert found.device_seconds == 5

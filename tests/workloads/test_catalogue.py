@@ -42,7 +42,10 @@ def named(case):
 def test_the_tiny_size_trains_on_two_ranks_and_synthetic_rows_give_no_score(train, case):
     name, options = named(case)
     result = train(f"={name}", size="tiny", devices=2, max_steps=2, **options)
-    assert (result["status"], result["steps"], result["skipped_steps"], result["metrics"]) == ("completed", 2, 0, {})
+    assert result["status"] == "completed"
+    assert result["steps"] == 2
+    assert result["skipped_steps"] == 0
+    assert result["metrics"] == {}
     assert result["data_label"].startswith("synthetic")
 
 
@@ -61,7 +64,8 @@ def test_the_published_size_has_its_parameter_count(case):
 def test_the_published_size_takes_steps(train, case):
     name, options = named(case)
     result = train(f"={name}", max_steps=2, batch_size=1 if case in ("unet dims=3", "bart") else 2, **options)
-    assert (result["steps"], result["skipped_steps"]) == (2, 0)
+    assert result["steps"] == 2
+    assert result["skipped_steps"] == 0
     assert all(math.isfinite(event["loss"]) for event in result.events("train"))
     for path in result.path.rglob("*.safetensors"):
         path.unlink()

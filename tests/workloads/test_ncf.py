@@ -59,7 +59,9 @@ def test_negatives_are_unseen_fresh_each_epoch_and_the_same_at_any_world_size():
     assert np.array_equal(first, epoch_of(workload, 0, 3))
     positive = first[:, 2] == 1
     pairs, negatives = ({tuple(row) for row in first[rows, :2].tolist()} for rows in (positive, ~positive))
-    assert (len(pairs), (~positive).sum(), pairs & negatives) == (780, 4 * 780, set())
+    assert len(pairs) == 780
+    assert (~positive).sum() == 4 * 780
+    assert pairs & negatives == set()
     assert len(negatives) > 0.8 * 4 * 780
     assert np.array_equal(first[positive], second[positive])
     assert (first[~positive, 1] == second[~positive, 1]).mean() < 0.02

@@ -121,7 +121,8 @@ def test_a_batch_is_padded_only_to_its_longest_row(days):
     rows, batches = (rampup.Loader(workload.train, 3, transform=each) for each in (None, workload.transform))
     for plain, batch in zip(rows, batches, strict=True):
         inputs = plain["item_id-list"].lengths - 1
-        assert (batch["filled"].shape[1], len(batch["items"])) == (inputs.max(), inputs.sum())
+        assert batch["filled"].shape[1] == inputs.max()
+        assert len(batch["items"]) == inputs.sum()
 
 
 def test_the_test_days_change_nothing_that_is_learnt(train, days):
@@ -139,7 +140,8 @@ def test_day_by_day_skips_empty_and_missing_days_and_ends_in_both_means_and_a_pl
         *((each["name"], each["metrics"]["recall@20"], each["weights"]["recall@20"]) for each in result["periods"]),
         strict=True,
     )
-    assert (names, counts) == (("0002", "0004", "0006", "0007"), (37, 1, 64, 61))
+    assert names == ("0002", "0004", "0006", "0007")
+    assert counts == (37, 1, 64, 61)
     assert result["metrics"]["test"]["recall@20"] == pytest.approx(np.mean(scores))
     assert result["metrics"]["test_weighted"]["recall@20"] == pytest.approx(np.average(scores, weights=counts))
     assert "1 empty day(s); 1 missing day(s)" in result["data_label"]

@@ -85,7 +85,8 @@ def test_an_own_optimizer_is_recorded_as_own_and_gives_way_to_one_that_is_named(
         train("jax:mlp", own="sgd", momentum=0.9, epochs=1),
         train("jax:mlp", own="sgd", optimizer="adam", epochs=1),
     )
-    assert (own["recipe"]["optimizer"], named["recipe"]["optimizer"]) == ("own", "adam")
+    assert own["recipe"]["optimizer"] == "own"
+    assert named["recipe"]["optimizer"] == "adam"
     plain = partial(baseline, "mlp", rows=241, valid_rows=31, epochs=1)
     assert_as_in_torch(own, plain(optimizer="sgd", momentum=0.9))
     assert_as_in_torch(named, plain())

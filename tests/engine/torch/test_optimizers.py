@@ -56,7 +56,8 @@ def test_the_recorded_recipe_builds_the_same_optimizer_again(settings):
 
 def test_asking_for_the_optimizer_that_the_recipe_has_by_default_gives_that_one():
     optimizer = built(lambda model, recipe: optim.RMSprop(model.parameters(), eps=0.1), optimizer="adam").optimizer
-    assert (type(optimizer), of_groups(optimizer, "eps")) == (optim.Adam, [1e-8])
+    assert type(optimizer) is optim.Adam
+    assert of_groups(optimizer, "eps") == [1e-8]
 
 
 def test_a_rate_that_is_asked_for_is_the_rate_and_the_groups_keep_their_proportions():

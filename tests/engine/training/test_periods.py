@@ -17,7 +17,8 @@ def test_periods_resume_inside_and_between_them_on_other_ranks(train, tmp_path, 
 
 def test_periods_of_one_step_can_still_be_stopped(train, tmp_path):
     stopped = train("by_day", days=50, signal_on=5, batch_size=60, out=tmp_path / "run")
-    assert (stopped["status"], len(stopped["periods"])) == ("interrupted", 5)
+    assert stopped["status"] == "interrupted"
+    assert len(stopped["periods"]) == 5
     assert train("by_day", days=50, signal_on=5, batch_size=60, out=tmp_path / "run")["resumed_from_step"] == 5
 
 

@@ -14,7 +14,8 @@ from rampup import InputError
 def test_a_run_leaves_its_best_weights_and_their_scores(train):
     run = train("improvable", lr=0.3, batch_size=200)
     curve = [event["quality"] for event in run.events("valid")]
-    assert (len(curve), run["metrics"]["valid"]["accuracy"]) == (6, max(curve))
+    assert len(curve) == 6
+    assert run["metrics"]["valid"]["accuracy"] == max(curve)
     (model := toys.network()).load_state_dict(run.weights)
     rows = {name: torch.as_tensor(column) for name, column in toys.improvable().test.items()}
     assert run["metrics"]["test"]["accuracy"] == toys.accuracy(model, rows)["accuracy"].double().mean()
@@ -61,13 +62,17 @@ def test_dropout_differs_between_ranks_and_a_resume_continues_it(train, tmp_path
 
 def test_an_overflow_on_one_rank_makes_all_skip_that_step(train):
     run = train("overflowing", precision="fp16", devices=2)
-    assert (run["status"], run["steps"], run["skipped_steps"]) == ("completed", 50, 1)
+    assert run["status"] == "completed"
+    assert run["steps"] == 50
+    assert run["skipped_steps"] == 1
     assert all(weight.isfinite().all() for weight in run.weights.values())
 
 
 def test_endless_overflow_fails_early(train):
     run = train("overflowing", always=True, precision="fp16", devices=2, epochs=1000)
-    assert (run["status"], run["steps"], run["metrics"]) == ("diverged", 32, {})
+    assert run["status"] == "diverged"
+    assert run["steps"] == 32
+    assert run["metrics"] == {}
     assert not (run.path / "model.safetensors").exists()
 
 
@@ -94,7 +99,8 @@ def test_a_stalled_validation_is_pointed_out_while_the_run_goes_on_and_patience_
     assert any("has not improved since" in note["text"] for note in train("improvable", **options).events("note"))
     stopped = train("improvable", **options, patience=2)
     qualities = [point["quality"] for point in stopped["curve"]]
-    assert (stopped["stopped_by"], qualities.index(max(qualities))) == ("patience", len(qualities) - 3)
+    assert stopped["stopped_by"] == "patience"
+    assert qualities.index(max(qualities)) == len(qualities) - 3
 
 
 @pytest.mark.parametrize(

@@ -54,11 +54,15 @@ def test_a_two_node_job_gives_the_weights_of_one_process_and_hostile_names_stay_
         out,
     )
     result = json.loads((tmp_path / out / "result.json").read_text())
-    assert (result["world_size"], result["recipe"]["nodes"], done.stderr.count("Running on 4 x cpu")) == (4, 2, 1)
+    assert result["world_size"] == 4
+    assert result["recipe"]["nodes"] == 2
+    assert done.stderr.count("Running on 4 x cpu") == 1
     assert_weights_of(baseline("mlp"), tmp_path / out)
     assert not list(tmp_path.rglob("hit"))
     (listed,) = json.loads(cluster("rampup", "jobs", "--json").stdout)["jobs"]
-    assert (listed["name"], listed["state"], listed["out"]) == (name, "COMPLETED", str(tmp_path / out))
+    assert listed["name"] == name
+    assert listed["state"] == "COMPLETED"
+    assert listed["out"] == str(tmp_path / out)
     assert "Running on 4 x cpu" in cluster("rampup", "jobs", "logs").stdout
     assert "#SBATCH --gres=gpu:2" in (tmp_path / out / "slurm/job.sbatch").read_text()
 
@@ -70,19 +74,23 @@ def test_a_cancel_saves_and_does_not_requeue(submit, cluster, tmp_path):
     assert "is RUNNING in" in submit("--no-load", command, "--resume", check=False).stderr
     cluster("rampup", "jobs", "cancel", job()["JobId"])
     wait_for(lambda: job()["JobState"] == "CANCELLED")
-    assert (job()["Restarts"], len(list(tmp_path.glob("run/checkpoints/*")))) == ("0", 1)
+    assert job()["Restarts"] == "0"
+    assert len(list(tmp_path.glob("run/checkpoints/*"))) == 1
 
 
 def test_a_crash_is_told_once_and_does_not_requeue(submit, cluster):
     done = submit("--nodes 2 --no-load --wait", "train TOYS:troubled --set trouble=raise", check=False)
-    assert (done.returncode, job_of(cluster, done)()["Restarts"]) == (1, "0")
-    assert (done.stderr.count("Rank 1 on node-b failed"), done.stderr.count("Error: Rank")) == (1, 1)
+    assert done.returncode == 1
+    assert job_of(cluster, done)()["Restarts"] == "0"
+    assert done.stderr.count("Rank 1 on node-b failed") == 1
+    assert done.stderr.count("Error: Rank") == 1
 
 
 def test_data_that_the_second_node_lacks_fails_before_step_0(cluster, login_node, toys_file, tmp_path):
     (data := login_node.local_folder / "data.txt").touch()
     done = cluster("srun", "--nodes=2", "rampup", "train", f"{toys_file}:with_data", "--data", data, check=False)
-    assert (done.returncode, done.stderr.count(f"Rank 1 on node-b: The data '{data}' does not exist")) == (2, 1)
+    assert done.returncode == 2
+    assert done.stderr.count(f"Rank 1 on node-b: The data '{data}' does not exist") == 1
     assert not (tmp_path / "runs").exists()
 
 
@@ -121,7 +129,8 @@ def test_a_script_submitted_from_inside_a_job_gets_its_own_ranks_and_no_binding(
     }
     assert [each["LOCAL_RANK"] + each["NODE_RANK"] for each in found] == ["00", "10", "01", "11"]
     workers = json.loads(found[3]["TF_CONFIG"])["cluster"]["worker"]
-    assert ([worker[:6] for worker in workers], len(set(workers))) == (["node-a"] * 2 + ["node-b"] * 2, 4)
+    assert [worker[:6] for worker in workers] == ["node-a"] * 2 + ["node-b"] * 2
+    assert len(set(workers)) == 4
     assert not any("mask_cpu" in each.get("SLURM_CPU_BIND", "") for each in found)
 
 
@@ -136,9 +145,8 @@ def test_scale_searches_over_node_counts_and_survives_its_time_notice(submit, cl
     wait_for(lambda: list(tmp_path.glob("search/trials/*/finished.json")))
     cluster("scancel", "--batch", "--signal=USR1", job()["JobId"])
     wait_for(lambda: job()["JobState"] in ("COMPLETED", "FAILED"), seconds=400)
-    assert (job()["JobState"], job()["Restarts"]) == ("COMPLETED", "1"), (
-        tmp_path / "search/slurm/output.log"
-    ).read_text()
+    assert job()["JobState"] == "COMPLETED", (tmp_path / "search/slurm/output.log").read_text()
+    assert job()["Restarts"] == "1"
     probes = json.loads((tmp_path / "search/scale.json").read_text())["probes"]
     assert {probe["settings"].get("nodes", 1) for probe in probes if probe["status"] == "completed"} == {1, 2}
 

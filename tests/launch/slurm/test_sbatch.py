@@ -152,12 +152,10 @@ def test_a_site_file_extends_a_built_in_one(tmp_path):
         'extends = "jureca"\r\naccount = "mine"\r\n[environment]\r\nA = 1', "utf-8-sig"
     )
     site = load_site(str(path))
-    assert (site.partition, site.account, site.environment["A"], site.environment["NCCL_SOCKET_IFNAME"]) == (
-        "dc-gpu",
-        "mine",
-        1,
-        "ib0",
-    )
+    assert site.partition == "dc-gpu"
+    assert site.account == "mine"
+    assert site.environment["A"] == 1
+    assert site.environment["NCCL_SOCKET_IFNAME"] == "ib0"
     path.write_text("partiton = 'a'")
     with pytest.raises(InputError, match="Did you mean 'partition'"):
         load_site(str(path))

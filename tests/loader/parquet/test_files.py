@@ -133,9 +133,11 @@ def test_each_type_follows_the_policy(tmp_path, kind):
 
 def test_whole_numbers_with_nulls_are_masked_filled_or_refused(tmp_path):
     path = save(tmp_path / "a.parquet", n=[2**60 + 1, None], l=[[None, 1], []])
-    assert (everything(path)["n"].tolist(), everything(path)["l"].tolist()) == ([2**60 + 1, None], [[None, 1], []])
+    assert everything(path)["n"].tolist() == [2**60 + 1, None]
+    assert everything(path)["l"].tolist() == [[None, 1], []]
     filled = everything(path, fill_nulls={"n": -1, "l": 0}, to="torch")
-    assert (filled["n"].tolist(), filled["l"].tolist()) == ([2**60 + 1, -1], [[0, 1], []])
+    assert filled["n"].tolist() == [2**60 + 1, -1]
+    assert filled["l"].tolist() == [[0, 1], []]
     with pytest.raises(InputError, match=r"'n' of .*a\.parquet has nulls"):
         Loader(path, 1, to="torch")
     with pytest.raises(InputError, match="'l' has nulls"):

@@ -92,7 +92,9 @@ def test_any_layout_resumed_at_any_size_gives_each_row_once_in_the_step_of_one_p
 def test_uneven_files_give_every_rank_66_steps(tmp_path, memory_budget):
     loaders = ranks(write(tmp_path, [900, 1000, 1100, 1200]), 64, 4, memory_budget=memory_budget)
     found = steps(loaders)
-    assert (len(found), len(loaders[0]), len(found[-1])) == (66, 66, 40)
+    assert len(found) == 66
+    assert len(loaders[0]) == 66
+    assert len(found[-1]) == 40
     assert sorted(flat(found)) == list(range(4200))
 
 
@@ -217,7 +219,8 @@ def test_a_loop_that_is_left_leaves_no_thread(many_groups):
 def test_a_program_can_end_in_the_middle_of_an_epoch(many_groups):
     code = "import rampup, sys; kept = iter(rampup.Loader(sys.argv[1], 10, memory_budget=1_400_000)); next(kept)"
     done = subprocess.run([sys.executable, "-c", code, many_groups["source"]], capture_output=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert done.returncode == 0
+    assert done.stderr == b""
 
 
 @HELD_OR_STREAMED
@@ -232,7 +235,8 @@ def test_fixed_shards_have_dalis_boundaries_and_rotation(tmp_path, memory_budget
         for shard, loader in enumerate(loaders):
             batches = list(loader)
             rows = flat(batch["row"][batch.mask] for batch in batches)
-            assert (sorted(rows), len(batches)) == (shards[shard if stick else (shard + epoch) % 4], 11)
+            assert sorted(rows) == shards[shard if stick else (shard + epoch) % 4]
+            assert len(batches) == 11
             assert (rows != sorted(rows)) == shuffle
 
 

@@ -57,7 +57,8 @@ def test_an_id_may_be_a_whole_float(tmp_path):
 def test_any_picture_becomes_rgb_and_one_of_another_size_or_cut_short_is_named(tmp_path, mode):
     first, second, third = changed(tmp_path, lambda _: None).photos["train"]
     Image.new("RGB", (128, 96), "white").convert(mode).save(first.path, "TIFF")
-    assert (first.pixels().shape, first.pixels().min()) == ((96, 128, 3), 255)
+    assert first.pixels().shape == (96, 128, 3)
+    assert first.pixels().min() == 255
     Image.new(mode, (64, 48)).save(second.path, "TIFF")
     third.path.write_bytes(third.path.read_bytes()[:900])
     for photo, message in (
@@ -76,7 +77,5 @@ def test_cocos_own_layout_is_found(tmp_path):
         (tmp_path / f"{split}.json").rename(tmp_path / f"annotations/instances_{split}.json")
         (tmp_path / f"annotations/captions_{split}.json").write_text("{")
     coco = read_coco(tmp_path, outlines=False)
-    assert ({split: len(each) for split, each in coco.photos.items()}, coco.categories) == (
-        {"train": 3, "valid": 2},
-        {3: "red", 7: "green"},
-    )
+    assert {split: len(each) for split, each in coco.photos.items()} == {"train": 3, "valid": 2}
+    assert coco.categories == {3: "red", 7: "green"}

@@ -15,7 +15,8 @@ def test_a_mask_gives_the_same_classes_however_it_was_saved(tmp_path):
         Image.open(tmp_path / name).convert(kind).save(tmp_path / name)
     (tmp_path / "masks/Thumbs.db").touch()
     found = read_masked(tmp_path)
-    assert (found.values.tolist(), found.pair(*found.pairs["train"][2])[0].shape) == ([0, 100, 200], (3, 96, 128))
+    assert found.values.tolist() == [0, 100, 200]
+    assert found.pair(*found.pairs["train"][2])[0].shape == (3, 96, 128)
     assert all(map(np.array_equal, before, found.pair(*found.pairs["train"][1])))
 
 
@@ -38,7 +39,8 @@ def test_volumes_are_read_from_nifti_numpy_and_tiff(tmp_path):
         first.save(folder / "c.tif", save_all=True, append_images=others)
     found = read_masked(tmp_path)
     images, masks = zip(*(found.pair(*each) for each in found.pairs["train"]), strict=True)
-    assert (found.dims, [mask.tolist() for mask in masks]) == (3, [(volume // 100).tolist()] * 3)
+    assert found.dims == 3
+    assert [mask.tolist() for mask in masks] == [(volume // 100).tolist()] * 3
     assert np.allclose(images, (volume - volume.mean()) / volume.std(), atol=1e-5)
 
 

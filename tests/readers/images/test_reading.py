@@ -77,14 +77,16 @@ def save_pictures(root, *names):
 def test_an_underscore_hides_no_picture(tmp_path):
     save_pictures(tmp_path, "cat/_DSC1.JPG", "_background_/1.png", "__MACOSX/cat/1.png", "cat/._1.png", ".trash/1.png")
     images = read_images(tmp_path)["train"]
-    assert (len(images), images.classes) == (2, ["_background_", "cat"])
+    assert len(images) == 2
+    assert images.classes == ["_background_", "cat"]
 
 
 @pytest.mark.parametrize(("train", "test"), [("trainset", "testset"), ("TrainingData", "TestData")])
 def test_splits_and_classes_are_known_however_they_are_spelt(tmp_path, train, test):
     save_pictures(tmp_path, f"{train}/caf\u00e9/1.png", f"{train}/tea/1.png", f"{test}/cafe\u0301/1.png")
     images = read_images(tmp_path)["test"]
-    assert (images.classes, images.labels.tolist()) == (["caf\u00e9", "tea"], [0])
+    assert images.classes == ["caf\u00e9", "tea"]
+    assert images.labels.tolist() == [0]
 
 
 def test_each_split_may_have_an_archive_of_its_own(tmp_path):

@@ -124,7 +124,10 @@ SAVED = {
 def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name):
     rows, manifest = read(save(tmp_path, SAVED[name], name))
     assert rows == CLEAN
-    assert (manifest.rows, manifest.users, manifest.items, manifest.first_time) == (40, 8, 12, CLEAN[0][2])
+    assert manifest.rows == 40
+    assert manifest.users == 8
+    assert manifest.items == 12
+    assert manifest.first_time == CLEAN[0][2]
     assert manifest.dropped.keys() <= {"blank", "repeated header"}
 
 
@@ -144,13 +147,16 @@ def test_any_ids_that_a_csv_writer_saves_come_back(pairs, separator, encoding):
 
 def test_ids_that_look_alike_or_missing_stay_apart(tmp_path):
     rows, manifest = read(save(tmp_path, "user,item\nnull,1\nNA,1\n007,1\n7,1\n7.0,1\n"))
-    assert ([row[0] for row in rows], manifest.users) == (["null", "NA", "007", "7", "7"], 4)
+    assert [row[0] for row in rows] == ["null", "NA", "007", "7", "7"]
+    assert manifest.users == 4
 
 
 def test_every_dropped_row_is_counted_with_its_reason(tmp_path):
     bad = ",1,1,5\n,2,1,5\n1,,1,5\n1,2,1,\n1,2,1,n/a\n1,2\n1,2,3,4,5\n1.2E+11,2,3,4\n,,,\n1,2,good,5\n"
     rows, manifest = read(save(tmp_path, text() + bad), skip_bad_rows=True)
-    assert (rows[:40], len(rows), manifest.not_numbers) == (CLEAN, 41, {"rating": 1})
+    assert rows[:40] == CLEAN
+    assert len(rows) == 41
+    assert manifest.not_numbers == {"rating": 1}
     assert manifest.dropped == {
         "no user": 2,
         "no item": 1,
@@ -231,7 +237,8 @@ def test_each_log_in_a_folder_is_read_once(tmp_path):
     save(tmp_path, "movieId,title\n1,A\n", "movies.csv")
     shutil.copytree(prepare([tmp_path], LogOptions()).path, tmp_path / "prepared")
     rows, manifest = read(tmp_path)
-    assert (rows, manifest.files) == (CLEAN * 3, 3)
+    assert rows == CLEAN * 3
+    assert manifest.files == 3
     save(tmp_path, gzip.compress(text().encode()), "ratings_2.csv.gz")
     with pytest.raises(InputError, match="packed copy"):
         read(tmp_path)
@@ -258,7 +265,8 @@ def test_a_partitioned_parquet_log_takes_its_time_from_the_folders(tmp_path):
     table = pa.table({"session_id": ["a", "b"], "item_id": [5.0, float("nan")], "date": ["2024-02-01"] * 2})
     pq.write_to_dataset(table, tmp_path, partition_cols=["date"])
     rows, manifest = read(tmp_path)
-    assert (rows, manifest.dropped) == ([("a", "5", datetime(2024, 2, 1))], {"no item": 1})
+    assert rows == [("a", "5", datetime(2024, 2, 1))]
+    assert manifest.dropped == {"no item": 1}
 
 
 def test_the_papers_test_items_and_negatives_are_used_as_given(tmp_path):
@@ -268,7 +276,8 @@ def test_the_papers_test_items_and_negatives_are_used_as_given(tmp_path):
     save(tmp_path, "(1,20)\t23\t35\n(71,2)\t5\t8\n", "a.test.negative")
     log, test, _ = read_log(prepare([tmp_path], LogOptions()))
     split = leave_last_out(log, 5, test)
-    assert (split.test.users.tolist(), split.test.candidates.tolist()) == ([0, 7], [[6, 7, 11], [0, 1, 2]])
+    assert split.test.users.tolist() == [0, 7]
+    assert split.test.candidates.tolist() == [[6, 7, 11], [0, 1, 2]]
     assert split.valid.candidates[:, 0].tolist() == list(range(4, 12))
 
 

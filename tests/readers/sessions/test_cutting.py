@@ -35,9 +35,11 @@ def test_a_rees46_log_becomes_days_with_side_features_and_each_click_is_accounte
     found = json.loads(quick_command("data", "prepare", "log.csv", "--sessions", "--out", "days", "--json").stdout)
     assert sessions_by_day(tmp_path / "days") == {"2019-10-01": [["80", "90"]], "2019-10-02": [["70", "80"]]}
     assert found["filtered"] == {"repeat of the click before": 1, "in a session of under 2 items": 1}
-    assert (found["clicks"], found["log"]["not_numbers"]) == (4, {"price": 1})
+    assert found["clicks"] == 4
+    assert found["log"]["not_numbers"] == {"price": 1}
     (row,) = pq.read_table(tmp_path / "days/2019-10-02").to_pylist()
-    assert (row["category_id-list"], row["brand-list"]) == ([1, 2], [1, 3])
+    assert row["category_id-list"] == [1, 2]
+    assert row["brand-list"] == [1, 3]
     assert row["price-list"] == pytest.approx([35.79, 33.2])
     assert json.loads(quick_command("data", "inspect", "days", "--json").stdout)["rows"] == 2
 
