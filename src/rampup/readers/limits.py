@@ -1,0 +1,8 @@
+"""The sizes past which every reader refuses a file. docs/data.md states them."""
+
+LINE_BYTES = 2**24  # A whole book on one line of JSON takes a quarter of this.
+UNPACKED_RATIO = 200  # Tables and images pack 3 to 30 times, and a file of one repeated byte about 1,000 times.
+UNPACKED_FREELY_BYTES = 2**28  # Up to this size any ratio is allowed.
+IN_MEMORY_BYTES = 2**30  # of a file that is read whole, such as text, annotations or IDX
+COLUMNS = 10_000
+PIXELS = 2**28  # of one image or volume. A phone's largest photo has 200 million.
