@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,13 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def making(target: Path) -> Iterator[Path | None]:
-    """A path at which to make a file or folder that becomes `target` once it is whole. None if `target` exists.
+def making(target: Path, is_whole: Callable[[Path], bool] = Path.exists) -> Iterator[Path | None]:
+    """A path at which to make a file or folder that becomes `target` once it is whole. None if it is so already.
 
     Of several processes that ask at once, one makes it and the others wait. The path's parent is a private folder
     for other work in progress.
     """
-    if target.exists():
+    if is_whole(target):
         yield None
         return
     from filelock import FileLock  # It takes a tenth of a second to import, and most commands make nothing.
@@ -36,7 +36,7 @@ def making(target: Path) -> Iterator[Path | None]:
     with suppress(OSError):  # Some network file systems have no locks. Then each process makes its own.
         guard.acquire()
     try:
-        if target.exists():
+        if is_whole(target):
             yield None
             return
         prefix = f".{target.name}.partial-"
@@ -44,6 +44,8 @@ def making(target: Path) -> Iterator[Path | None]:
             remove_unless_held(abandoned)
         with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as work, holding(Path(work)):
             yield Path(work, "whole")
+            if target.exists() and not is_whole(target):
+                target.rename(Path(work, "damaged"))
             _publish(Path(work, "whole"), target)
     finally:
         Path(guard.lock_file).unlink(missing_ok=True)

@@ -16,10 +16,17 @@ PAIRS = {"train": ["A café.", "Two\u2028lines"]}, {"train": ["Ein Café.", "Zwe
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_parallel_files_pair_up_however_they_were_saved(tmp_path, encoding, newline):
     (tmp_path / "corpus.en").write_bytes(newline.join(ENGLISH).encode(encoding))
-    (tmp_path / "corpus.de.gz").write_bytes(gzip.compress(newline.join([*GERMAN, "", ""]).encode("cp1252")))
+    (tmp_path / "corpus.de.gz").write_bytes(gzip.compress(newline.join([*GERMAN, "", ""]).encode()))
     (tmp_path / "README.txt").write_text("About")
     assert read_pairs(tmp_path, None, None) == read_pairs(tmp_path / "corpus.en", None, None) == PAIRS
     assert read_pairs(tmp_path, "de", None).sources == PAIRS[1]
+
+
+def test_a_code_page_must_be_named(tmp_path):
+    (tmp_path / "a.txt").write_text("Tee\nCafé\n", "cp1252")
+    with pytest.raises(InputError, match="line 2 is not UTF-8"):
+        read_texts(tmp_path, "text")
+    assert read_texts(tmp_path, "text", "cp1252") == {"train": ["Tee", "Café"]}
 
 
 def test_only_a_newline_ends_a_line_and_the_last_may_be_empty(tmp_path):

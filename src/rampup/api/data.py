@@ -1,21 +1,21 @@
 """`data fetch`, `data prepare` and `data inspect`. Each returns what it has to say as a dict."""
 
 import glob
+import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rampup.digests import digest
 from rampup.disk import expanded
 from rampup.errors import InputError
 from rampup.loader.parquet.files import ParquetFiles, is_parquet
 from rampup.loader.sources import MEMORY_BUDGET, byte_size
 from rampup.readers import fetching
-from rampup.readers.cache import cached, content_digest, making_folder
+from rampup.readers.cache import SEAL, cache_entry, cached, content_digest, making_folder
 from rampup.readers.inspection import describe_files
-from rampup.readers.logs.entries import find_entries
 from rampup.readers.logs.prepared import Manifest, Prepared
 from rampup.readers.logs.preparing import prepare as prepare_log
 from rampup.readers.logs.roles import LogOptions, roles_named
@@ -24,7 +24,12 @@ from rampup.readers.published import PUBLISHED
 from rampup.readers.sessions.cutting import MANIFEST, SessionOptions, Sessions, prepare_sessions
 from rampup.readers.sessions.days import holds_days
 from rampup.readers.shuffling import write_shuffled
+from rampup.readers.tables.files import PREPARED, find_entries, require_one_split
+from rampup.readers.tables.table import REVISION
 from rampup.report.live import Display
+
+_WHOLE = ".rampup-whole"  # what is made inside an existing --out
+_MOVING = f"{_WHOLE}.json"  # lists its files while they move up
 
 
 def locate(data: str | Path, display: Display) -> str:
@@ -59,14 +64,20 @@ def prepare(
     out = _free(out)
     with display.working("Preparing"):
         log = None if shuffle and not settings and _is_plain_parquet(places) else prepare_log(places, options)
+        if not log:
+            require_one_split(find_entries(places), places)
         files = ParquetFiles([log.path] if log else places)
-        folder = out or (_shuffled_path(files, log, seed) if shuffle or not log else log.path)
-        with _making(folder, out) as partial:
-            if partial and log:
-                for path in log.path.glob("_*" if shuffle else "*"):
-                    shutil.copyfile(path, partial / path.name)
-            if partial and shuffle:
-                write_shuffled(files, partial, partial.parent, seed)
+
+        def fill(folder: Path) -> None:
+            for path in log.path.glob("_*" if shuffle else "[!.]*") if log else ():
+                shutil.copyfile(path, folder / path.name)
+            if shuffle:
+                write_shuffled(files, folder, folder.parent, seed)
+
+        if out:
+            folder = _make_out(out, fill)
+        else:
+            folder = log.path if log and not shuffle else cache_entry("shuffled", (_content(files, log), seed), fill)
     return {**_about(log), "rows": files.rows, "shuffled": shuffle, "path": str(folder)}
 
 
@@ -78,9 +89,8 @@ def prepare_days(data: Sequence[str], settings: Mapping[str, Any], out: Path | N
         raise InputError(f"{data[0]} is in sessions by day already. Use it as --data.")
     with display.working("Preparing"):
         folder = prepare_sessions(places, options_of(LogOptions, settings), options_of(SessionOptions, settings))
-        with _making(out or folder, out) as partial:
-            if partial:
-                shutil.copytree(folder, partial, dirs_exist_ok=True)
+        if out:
+            _make_out(out, partial(shutil.copytree, folder, ignore=shutil.ignore_patterns(SEAL), dirs_exist_ok=True))
     about = Sessions.read(folder / MANIFEST)
     return about.model_dump(exclude={"format"}) | {"log": _described(about.log), "path": str(out or folder)}
 
@@ -106,23 +116,31 @@ def inspect(data: Sequence[str], settings: Mapping[str, Any], budget: str | None
 
 
 def _free(out: Path | None) -> Path | None:
-    if out and (out := expanded(out).absolute()).exists() and (not out.is_dir() or any(out.iterdir())):
+    """Takes back what a killed command had put into `out`, which must then be empty."""
+    if out is None or not (out := expanded(out).absolute()).exists():
+        return out
+    with suppress(OSError, ValueError):
+        for name in [*json.loads((out / _MOVING).read_text()), _MOVING]:
+            shutil.rmtree(out / name) if (out / name).is_dir() else (out / name).unlink(missing_ok=True)
+    if not out.is_dir() or any(_WHOLE not in path.name for path in out.iterdir()):
         raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
     return out
 
 
-def _making(folder: Path, out: Path | None) -> AbstractContextManager[Path | None]:
-    return _filling(out) if out and out.exists() else making_folder(folder)
-
-
-@contextmanager
-def _filling(folder: Path) -> Iterator[Path | None]:
+def _make_out(out: Path, fill: Callable[[Path], object]) -> Path:
     """An empty folder may be a link, a mount point or the current one, so it is filled and not replaced."""
-    with making_folder(whole := folder / ".whole") as partial:
-        yield partial
-    for path in sorted(whole.iterdir(), key=lambda path: path == Prepared(whole).manifest):
-        path.rename(folder / path.name)
-    whole.rmdir()
+    target = out / _WHOLE if out.exists() else out
+    with making_folder(target, is_whole=lambda path: path == out and path.exists()) as folder:
+        if folder:
+            fill(folder)
+    if target != out:
+        names = sorted((path.name for path in target.iterdir()), key=lambda name: name in (PREPARED, MANIFEST))
+        (out / _MOVING).write_text(json.dumps(names))
+        for name in names:
+            (target / name).rename(out / name)
+        target.rmdir()
+        (out / _MOVING).unlink()
+    return out
 
 
 def _options(settings: Mapping[str, Any]) -> LogOptions:
@@ -141,10 +159,9 @@ def _is_plain_parquet(places: Sequence[str]) -> bool:
     return len(others) < len(entries) and all(entry.name.endswith((".json", ".txt")) for entry in others)  # notes
 
 
-def _shuffled_path(files: ParquetFiles, log: Prepared | None, seed: int) -> Path:
-    content = [(content_digest(file.path), repr(file.partition)) for file in files.files]
+def _content(files: ParquetFiles, log: Prepared | None) -> object:
     beside = sorted(content_digest(path) for path in log.path.glob("_*")) if log else []
-    return cached("shuffled", digest((content, beside, seed), 24))
+    return REVISION, [(content_digest(file.path), repr(file.partition)) for file in files.files], beside
 
 
 def _about(log: Prepared | None) -> dict[str, Any]:

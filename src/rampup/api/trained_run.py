@@ -33,7 +33,11 @@ def spec_for_trained(run: PathLike, workload: Workload | PathLike | None, change
     if given.auto_batch:
         raise InputError("auto picks a batch size for training. Give --batch-size a number.")
     options = {name: trained.where_now(value, folder.path) for name, value in trained.options.items()}
-    kept = {"data": data, "seed": trained.seed, "options": hidden("options", options) | given.options}
+    kept = {
+        "data": data,
+        "seed": trained.seed,
+        "options": trained.lasting_options | hidden("options", options) | given.options,
+    }
     if isinstance(workload, Workload):
         kept |= {"data": None, "options": given.options}
     return given.replace(**kept, hold_back=trained.hold_back, score="valid", init_from=str(folder.path))

@@ -13,7 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from rampup.errors import InputError
-from rampup.text import decoded
+from rampup.text import UNDECODED, read_text
 
 MAX_BYTES, MAX_VALUES = 2**18, 100_000
 
@@ -42,7 +42,7 @@ class Document:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise InputError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a sweep. Split it.")
-            root = YAML(typ="safe", pure=True).compose(decoded(path.read_bytes()))
+            root = YAML(typ="safe", pure=True).compose(read_text(path))
             self.content = root and self._plain(root, ())
         except OSError as error:
             raise InputError(
@@ -67,6 +67,8 @@ class Document:
         if self._values > MAX_VALUES:
             raise InputError(f"With its aliases spelt out, {self.path} has over {MAX_VALUES:,} values. Use fewer.")
         if isinstance(node, ScalarNode):
+            if UNDECODED in node.value:
+                raise InputError(f"{self.path}, line {node.start_mark.line + 1} is not UTF-8. Save the file as that.")
             self.written[place] = node.value
             return node.value if node.style else _typed(node.value)
         if not isinstance(node, MappingNode):

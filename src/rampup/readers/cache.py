@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from rampup.digests import digest
 from rampup.disk import expanded, making
 from rampup.errors import InputError, RunError
 
+SEAL = ".digest"  # of an entry's other files
+
 _REMEMBERED_FROM_BYTES, _REMEMBERED_FROM_FILES = 2**26, 1000  # Less is read in under a tenth of a second.
 _MOST_READ_BYTES = 2**36  # Five minutes at the 200 MB/s of a slow shared disk
 
@@ -25,26 +28,56 @@ def cache_folders() -> list[Path]:
 
 
 def cached(*parts: str) -> Path:
-    """Where an entry is, or is to be made. If `RAMPUP_DATA` is read-only, new entries go to the user's own cache."""
-    roots = cache_folders()
-    for root in roots:
-        if os.access(root.joinpath(*parts), os.R_OK):
+    """Where an entry is, or is to be made."""
+    places = (root.joinpath(*parts) for root in cache_folders())
+    return next((place for place in places if os.access(place, os.R_OK)), None) or _writable(parts)
+
+
+def cache_entry(kind: str, key: object, make: Callable[[Path], None]) -> Path:
+    """Gives the folder that `make` fills for `key`, which holds the data's digests and the reader's revision.
+
+    An entry that has lost a file or a byte since is made again. The folder's parent is `make`'s to work in.
+    """
+    parts = kind, digest(key, 24)
+    for root in cache_folders():
+        if _is_whole(root.joinpath(*parts)):
             return root.joinpath(*parts)
-    for root in roots:
+    with making_folder(target := _writable(parts), _is_whole) as partial:
+        if partial:
+            make(partial)
+            (partial / SEAL).write_text(_folder_digest(partial))
+    return target
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / SEAL).read_bytes() == _folder_digest(folder).encode()
+    except (OSError, InputError):
+        return False
+
+
+def _folder_digest(folder: Path) -> str:
+    paths = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
+    return digest(([str(path.relative_to(folder)) for path in paths], files_digest(paths)))
+
+
+def _writable(parts: Sequence[str]) -> Path:
+    """If `RAMPUP_DATA` is read-only, new entries go to the user's own cache."""
+    for root in cache_folders():
         if root.is_file():
             raise InputError(f"The cache folder {root} is a file. Set RAMPUP_DATA to a folder.")
         with suppress(OSError):
             (folder := root.joinpath(*parts[:-1])).mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
             return folder / parts[-1]
-    raise InputError(f"Cannot write to the cache folder {roots[0]}. Set RAMPUP_DATA to a folder of your own.")
+    raise InputError(f"Cannot write to the cache folder {cache_folders()[0]}. Set RAMPUP_DATA to a folder of your own.")
 
 
 @contextmanager
-def making_folder(target: Path) -> Iterator[Path | None]:
+def making_folder(target: Path, is_whole: Callable[[Path], bool] = Path.exists) -> Iterator[Path | None]:
     """As `disk.making`, with the folder made and with errors in words."""
     try:
-        with making(target) as partial:
+        with making(target, is_whole) as partial:
             if partial:
                 partial.mkdir()
             yield partial
@@ -83,13 +116,17 @@ def _remembered(paths: Sequence[Path], compute: Callable[[list[int]], str], kind
             stamps = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
             with suppress(InputError):  # Without a cache it only takes longer.
                 note = cached("digests", digest((kind, stamps)))
-        if note and note.exists():
+        if note and _is_digest(note):
             return note.read_text()
         found = compute(sizes)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from None
     if note:
-        with suppress(OSError), making(note) as partial:
+        with suppress(OSError), making(note, _is_digest) as partial:
             if partial:
                 partial.write_text(found)
     return found
+
+
+def _is_digest(note: Path) -> bool:
+    return note.is_file() and bool(re.fullmatch(rb"[0-9a-f]{10,}", note.read_bytes()))

@@ -42,6 +42,7 @@ class Split:
     items: Ids
     valid: HeldOut
     test: HeldOut
+    repeats: int = 0  # rows of the log whose pair a later row has too
 
 
 def read_log(prepared: Prepared) -> tuple[Log, HeldOut | None, str]:
@@ -62,10 +63,8 @@ def read_log(prepared: Prepared) -> tuple[Log, HeldOut | None, str]:
         test = HeldOut(given["user"].astype(np.int64), given["candidates"].padded().astype(np.int64))
     roles = {"user": manifest.columns[who], "item": manifest.columns["item"]}
     roles["time"] = manifest.columns.get("time", "the order of the rows")
-    remarks = [", ".join(f"{role} = {name}" for role, name in roles.items())]
-    if manifest.dropped:
-        remarks.append(manifest.dropped_text())
-    return log, test, "; ".join(remarks)
+    read_as = ", ".join(f"{role} = {name}" for role, name in roles.items())
+    return log, test, "; ".join([read_as, *manifest.losses])
 
 
 def leave_last_out(log: Log, negatives: int, test: HeldOut | None = None) -> Split:
@@ -97,7 +96,9 @@ def leave_last_out(log: Log, negatives: int, test: HeldOut | None = None) -> Spl
         held[split] = HeldOut(users[rows].astype(np.int64), np.column_stack([items[rows], others]))
     # Training reads these at random, so the fewer bytes, the more of them stay in the cache.
     users, items = (ids[training].astype(np.min_scalar_type(ids.max())) for ids in (users, items))
-    return Split(log.user_count, log.item_count, users, items, held["valid"], test or held["test"])
+    return Split(
+        log.user_count, log.item_count, users, items, held["valid"], test or held["test"], len(log.users) - len(times)
+    )
 
 
 def _distinct_pairs(log: Log) -> tuple[Ids, Ids, NDArray[Any]]:

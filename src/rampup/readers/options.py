@@ -2,14 +2,29 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rampup.errors import InputError, unknown
 from rampup.recipe import Recipe
 
 Options = TypeVar("Options", bound=BaseModel)
+
+
+class TableOptions(BaseModel):
+    """What settles a table that could be read in more than one way."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    encoding: str | None = None
+    header: bool | None = None
+    quote: Literal["double", "backslash", "none"] | None = None  # how a quote is written inside a quoted value
+    decimal: Literal["point", "comma"] | None = None
+    time_column: str | None = None  # or several, as in "date,time" or "year,month,day"
+    time_format: str | None = None
+    time_zones: Annotated[str, Field(pattern=r"^([A-Z]+=[+-]\d\d(:\d\d)?(,|$))+$")] | None = None  # "CST=+08:00"
+    skip_bad_rows: bool = False
 
 
 def require_known(

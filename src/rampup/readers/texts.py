@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from rampup.errors import InputError
 from rampup.loader.paths import find_files
-from rampup.readers.logs.entries import Entry
+from rampup.readers.entries import Entry
 from rampup.readers.splits import by_split
+from rampup.text import UNDECODED, encoding_problem
 
-MAX_CHARACTERS = 2**30  # of a file. A guess at what fits in memory.
-
-_PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
+_PACKED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 _JSON = ("jsonl", "ndjson", "json")
 _NOTES = re.compile(
     r"(readme|licen[cs]e|changelog|notice)\b.*|(dataset_infos?|state)\.json|.*\.(md|py|sh|zip|tar|pdf|png|jpg|db|ini)",
@@ -31,35 +30,37 @@ class TextPairs(NamedTuple):
     dropped: int  # for an empty side
 
 
-def read_texts(path: Path, field: str) -> dict[str, list[str]]:
+def read_texts(path: Path, field: str, encoding: str | None = None) -> dict[str, list[str]]:
     """By split, the lines that are not blank; or of JSON Lines, a field."""
     files = _by_split(path, _files(path, ("txt", "text", "tokens", "raw", *_JSON)))
     return {
-        split: [text for file in each for text in read_rows(file, field) if text.strip()]
+        split: [text for file in each for text in read_rows(file, field, encoding) if text.strip()]
         for split, each in files.items()
     }
 
 
-def read_rows(file: Path, field: str) -> list[str]:
+def read_rows(file: Path, field: str, encoding: str | None) -> list[str]:
     """Reads one text for each line, blank or not."""
     if not file.is_file():
         raise InputError(f"{file} is not a file. Give one of text or JSON Lines.")
-    return [_field(*record, field) for record in _records(file)] if _ending(file) in _JSON else _lines(file)
+    if _ending(file) in _JSON:
+        return [_field(*record, field) for record in _records(file, encoding)]
+    return _lines(file, encoding)
 
 
-def read_pairs(path: Path, source: str | None, target: str | None) -> TextPairs:
+def read_pairs(path: Path, source: str | None, target: str | None, encoding: str | None = None) -> TextPairs:
     """Reads two fields of JSON Lines if there are any such files, and otherwise parallel files."""
     files = _files(path, None)
     if parts := [file for file in files if _ending(file) in _JSON]:
-        first = next(_records(parts[0]), None)
+        first = next(_records(parts[0], encoding), None)
         names = _sides(list(first[1]) if first else [], source, target, f"The fields of {parts[0]}")
-        read = partial(_json_pairs, names=names)
+        read = partial(_json_pairs, names=names, encoding=encoding)
     else:
         if path.is_file():  # One of the two stands for both.
             files = [file for file in _files(path.parent, None) if _stem(file) == _stem(path.absolute())]
         names = _sides(sorted(set(map(_ending, files))), source, target, f"The endings of the files in {path}")
         parts = sorted({_stem(file) for file in files if _ending(file) in names})
-        read = partial(_parallel, files=files, names=names)
+        read = partial(_parallel, files=files, names=names, encoding=encoding)
     sources, targets, dropped = {}, {}, 0
     for split, each in _by_split(path, parts).items():
         pairs = [(left.strip(), right.strip()) for part in each for left, right in read(part)]
@@ -115,16 +116,16 @@ def _usual(names: list[str], usual: Sequence[str], taken: str | None) -> str | N
     return next((name for each in usual if each != taken for name in names if name.lower() == each), None)
 
 
-def _json_pairs(file: Path, names: tuple[str, str]) -> Iterator[tuple[str, str]]:
-    return ((_field(*record, names[0]), _field(*record, names[1])) for record in _records(file))
+def _json_pairs(file: Path, names: tuple[str, str], encoding: str | None) -> Iterator[tuple[str, str]]:
+    return ((_field(*record, names[0]), _field(*record, names[1])) for record in _records(file, encoding))
 
 
-def _parallel(stem: Path, files: list[Path], names: tuple[str, str]) -> Iterator[tuple[str, str]]:
+def _parallel(stem: Path, files: list[Path], names: tuple[str, str], encoding: str | None) -> Iterator[tuple[str, str]]:
     sides = []
     for name in names:
         if len(found := [file for file in files if (_stem(file), _ending(file)) == (stem, name)]) != 1:
             raise InputError(f"There must be one {stem}.{name}, packed or not, and there are {len(found)}. Mend that.")
-        sides.append((found[0], _lines(found[0])))
+        sides.append((found[0], _lines(found[0], encoding)))
     (first, sources), (second, targets) = sides
     count = min(len(sources), len(targets))
     if "".join(sources[count:] + targets[count:]).strip():
@@ -137,21 +138,21 @@ def _parallel(stem: Path, files: list[Path], names: tuple[str, str]) -> Iterator
     return zip(sources[:count], targets[:count], strict=True)
 
 
-def _lines(file: Path) -> list[str]:
+def _lines(file: Path, encoding: str | None) -> list[str]:
     """Reads the lines. Only a newline ends one: no stray carriage return, nor Unicode's other separators."""
-    with Entry.of(file).text(newline="") as text:
-        content = text.read(MAX_CHARACTERS + 1)
-    if len(content) > MAX_CHARACTERS:
-        raise InputError(f"{file} has over {MAX_CHARACTERS:,} characters, the limit for a file. Use a part of it.")
-    if "\0" in content:
-        raise InputError(f"{file} is not text. Save it as UTF-8, or move it away.")
+    entry = Entry.of(file)
+    entry.require_fits_in_memory()
+    content = "".join(entry.blocks(encoding, newline=""))
     lines = re.split(r"\r?\n", content) if "\n" in content else content.split("\r")
+    if UNDECODED in content:
+        number = next(number for number, line in enumerate(lines, 1) if UNDECODED in line)
+        raise InputError(f"{file}, line {number} {encoding_problem(encoding)}")
     return lines if lines[-1] else lines[:-1]
 
 
-def _records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _records(file: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each JSON object with its file and line. Hugging Face's `translation` is opened up."""
-    for number, line in enumerate(_lines(file), 1):
+    for number, line in enumerate(_lines(file, encoding), 1):
         if not line.strip():
             continue
         try:

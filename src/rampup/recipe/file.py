@@ -9,7 +9,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rampup.errors import InputError, require_format
 from rampup.recipe.recipe import Recipe, checked_settings
-from rampup.text import decoded
+from rampup.text import read_text
 
 # In format 1, a workload's own optimizer went by the name and the rate that the workload's recipe declared.
 FORMAT = 2
@@ -46,7 +46,7 @@ def _content(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path} is over {_MAX_BYTES // 1024} KiB, the limit for a recipe. Is it the right file?")
     try:
-        settings = YAML(typ="safe", pure=True).load(decoded(path.read_bytes()))
+        settings = YAML(typ="safe", pure=True).load(read_text(path))
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}. A recipe is YAML, with one `key: value` a line.") from None

@@ -66,6 +66,12 @@ class RunSpec(Stored):
         from_file = self.recipe if isinstance(self.recipe, dict) and not self.as_declared else {}
         return {*self.settings, *from_file}
 
+    @property
+    def lasting_options(self) -> dict[str, Any]:
+        """What a later use of this run must keep. In format 1, clicks were held out evenly whatever their times."""
+        is_even = self.format == 1 or self.options.get("time_column") == "none"
+        return {"time_column": "none"} if self.workload in ("dlrm", "wide-and-deep") and is_even else {}
+
     def _given(self, key: str) -> Any:
         return {**(self.recipe if isinstance(self.recipe, dict) else {}), **self.settings}.get(key)
 
@@ -91,7 +97,7 @@ class RunSpec(Stored):
         kept = _implied_by_format_1(earlier) if earlier.format == 1 else earlier.kept
         if "batch_norm" in earlier.settings:
             kept = kept | {"batch_norm": earlier.settings["batch_norm"]}
-        return self.replace(kept=kept)
+        return self.replace(kept=kept, options=earlier.lasting_options | self.options)
 
     def conflict(self, other: "RunSpec") -> str:
         """What `other` asks for and this spec does not, as far as shows without loading the workload."""

@@ -70,6 +70,7 @@ def workload(
     seen = Pairs(split.users, split.items, split.item_count)
     stride = math.ceil(split.user_count * split.item_count * shape.multiplications / _FULL_RANKING_MULTIPLICATIONS)
     label = f"{origin}, {split.user_count:,} users, {split.item_count:,} items, {len(split.users):,} training pairs"
+    label += f", {split.repeats:,} repeats of a pair counted once" if split.repeats else ""
     samples = len(split.users) * (1 + negatives)
     return Workload(
         model=partial(NeuMF, split.user_count, split.item_count, shape),

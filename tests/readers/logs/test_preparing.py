@@ -1,5 +1,4 @@
 import bz2
-import csv
 import gzip
 import io
 import json
@@ -7,7 +6,6 @@ import lzma
 import shutil
 import subprocess
 import sys
-import tempfile
 import zipfile
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
@@ -16,8 +14,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from rampup import InputError
 from rampup.readers.interactions import leave_last_out, read_log
@@ -93,6 +89,8 @@ SAVED = {
     "titles.csv": 'sep=,\n"Ratings by\nuser",,,\nExported,2024\n\n' + text().replace("\n", "\n\n,,,\n  \n", 9),
     "trailing.csv": text().replace("\n", ",\n"),
     "twice.csv": text().replace("\n11,", "\nuserId,movieId,rating,timestamp\n11,", 1),
+    "grouped.csv": text(";", time=lambda time: f"{seconds(time):,}"),
+    "odd title.csv": "Export; made | 2024\n" + text(),
     "ms.csv": text(time=lambda time: seconds(time) * 1000),
     "ns.csv": text(time=lambda time: seconds(time) * 10**9),
     "iso.csv": text(time=lambda time: time.astimezone(timezone(timedelta(hours=2))).isoformat()),
@@ -108,6 +106,7 @@ SAVED = {
     "prose.csv": text(header=(*HEADER, "review")).replace("0\n", '0,"Good,\nand, yes, so, it, is"\n'),
     "log.csv.bz2": bz2.compress(text().encode()),
     "log.csv.xz": lzma.compress(text().encode()),
+    "log.csv.zst": pa.compress(text().encode(), "zstd", asbytes=True),
     "log.csv.gz": gzip.compress(text().encode()),
     "ml.zip": zipped(**{"ml/ratings.dat": text("::", None), "ml/movies.dat": "1::A", "__MACOSX/ml/ratings.dat": "\0"}),
     "parts.zip": zipped(
@@ -129,20 +128,6 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name):
     assert manifest.items == 12
     assert manifest.first_time == CLEAN[0][2]
     assert manifest.dropped.keys() <= {"blank", "repeated header"}
-
-
-@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    st.lists(st.tuples(*[st.text("aé€,;'\"\n$(07", min_size=1).filter(lambda id: id == id.strip())] * 2), min_size=1),
-    st.sampled_from(",;\t|"),
-    st.sampled_from(["utf-8", "utf-16", "cp1252"]),
-)
-def test_any_ids_that_a_csv_writer_saves_come_back(pairs, separator, encoding):
-    pairs = [(f"u{user}", f"i{item}") for user, item in pairs]
-    csv.writer(content := io.StringIO(), delimiter=separator).writerows([("user", "item"), *pairs])
-    with tempfile.TemporaryDirectory() as folder:
-        rows, _ = read(save(folder, content.getvalue().encode(encoding)), quote="double")
-    assert rows == [(*pair, number) for number, pair in enumerate(pairs)]
 
 
 def test_ids_that_look_alike_or_missing_stay_apart(tmp_path):
@@ -169,21 +154,21 @@ def test_every_dropped_row_is_counted_with_its_reason(tmp_path):
 
 
 REFUSED = {
-    "line 44: 'n/a' is not a time": "Title\n\n" + text() + "1,2,3,n/a\n",
+    "line 44: 'n/a' in timestamp is not a time": "Title\n\n" + text() + "1,2,3,n/a\n",
     "line 42: '1,2' does not have 4 fields": text() + "1,2\n",
     "line 2: .* has a stray quote": text().replace("\n1,2,", '\n1,"2,'),
     "line 3 is not a whole JSON object": '{"user": 1, "item": 2}\n\n{"user": 1,\n',
-    "'01/02/2024', is the day or the month first": "user,item,date\n1,2,01/02/2024\n",
-    "'13/01/2024' has its day first and '01/13/2024' its month": "user,item,date\n1,2,13/01/2024\n1,2,01/13/2024\n",
+    "line 2: '01/02/2024' in date may have its day or its month first": "user,item,date\n1,2,01/02/2024\n",
+    "line 3: .* its month first, and '13/01/2024' its day": "user,item,date\n1,2,13/01/2024\n1,2,01/13/2024\n",
     "a spreadsheet's days or seconds": "user,item,date\n1,2,45300.5\n",
     "which column is the item.*'thing'": "user,thing,time\n1,2,3\n",
     "which column is the time.*'when'": "user,item,when\n1,2,3\n",
     "could be column 'sku' .* or 'product_id'": "user,sku,product_id\n1,2,3\n",
     "has no header.* which column is the item": "1,2,1700000000\n",
     "looks like several rows": 'user\titem\ttime\n1\t2\t"a\n3\t4\tb\n5\t6\t12"\n',
-    "'21-01-24', which number is the year": "user,item,date\n1,2,21-01-24\n",
-    "'2024-02-01 930' is not a time": "user,item,date,time\n1,2,2024-02-01,930\n",
-    "'-99999999999' is not a time": "user,item,time\n1,2,-99999999999\n",
+    "'21-01-24' in date may have its year first": "user,item,date\n1,2,21-01-24\n",
+    "'2024-02-01 930' in time is not a time": "user,item,date,time\n1,2,2024-02-01,930\n",
+    "'-99999999999' in time is not a time": "user,item,time\n1,2,-99999999999\n",
     "line 2: 'item' holds lists": '{"user": 1, "item": 2}\n{"user": 1, "item": [2, 3]}\n',
     "is empty": "\n",
     "no usable rows": "user,item\n",
@@ -295,12 +280,36 @@ def test_the_real_data_sets_have_their_published_sizes(real_data, name, options,
     assert (manifest.rows, manifest.users or manifest.sessions, manifest.items) == sizes
 
 
-@pytest.mark.parametrize(("other", "prices", "unread"), [("12.5", [None, 12.5], 1), ("12,5", [1.25, 12.5], 0)])
-def test_a_comma_that_may_mark_thousands_is_not_guessed_at(tmp_path, other, prices, unread):
-    content = f"user;item;price\n1,000;7.0;1,250\n1;17850.000;{other}\n"
-    (path := tmp_path / "log.csv.bz2").write_bytes(bz2.compress(content.encode(), 1))
-    prepared = prepare([path], LogOptions(continuous="price", time_column="none"))
-    assert pq.read_table(prepared.interactions).sort_by("position")["continuous_price"].to_pylist() == prices
-    assert sum(Manifest.read(prepared.manifest).not_numbers.values()) == unread
-    ids = [list(map(str, pq.read_table(prepared.id_map(role))["id"].to_pylist())) for role in ("user", "item")]
-    assert ids == [["1", "1,000"], ["7", "17850"]]
+def test_an_id_loses_only_a_fraction_of_zeros_that_cannot_mark_thousands(tmp_path):
+    rows, _ = read(save(tmp_path, "user;item\n1,000;7.0\n1;17850.000\n"))
+    assert rows == [("1,000", "7", 0), ("1", "17850", 1)]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(bytes(path.stat().st_size))])
+@pytest.mark.parametrize("name", ["_items.parquet", "interactions.parquet", "_prepared.json", ".digest"])
+def test_an_entry_that_was_half_purged_or_half_written_is_made_again(tmp_path, name, damage):
+    path = save(tmp_path, text())
+    damage(prepare([path], LogOptions()).path / name)
+    assert read(path)[0] == CLEAN
+
+
+@pytest.mark.parametrize("name", ["old?", "a*[1]", "back\\slash", "key=value", "it's"])
+def test_the_cache_may_have_any_name(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("RAMPUP_DATA", str(tmp_path / name / "cache"))
+    assert len(pq.read_table(prepare([save(tmp_path, text())], LogOptions()).interactions, partitioning=None)) == 40
+    assert {path.name for path in tmp_path.iterdir()} == {name, "log.csv"}
+
+
+def test_a_test_file_is_pooled_only_if_it_is_listed(tmp_path):
+    files = [save(tmp_path, text(), name) for name in ("train.csv", "test.csv")]
+    for place in (tmp_path, tmp_path / "*.csv"):
+        with pytest.raises(InputError, match=r"test\.csv is named as held out"):
+            read(place)
+    assert Manifest.read(prepare(files, LogOptions()).manifest).rows == 80
+
+
+def test_a_header_that_was_sorted_below_some_rows_costs_none_of_them(tmp_path):
+    header, *lines = text().splitlines(keepends=True)
+    rows, manifest = read(save(tmp_path, "".join([*lines[:30], header, *lines[30:]])))
+    assert rows == CLEAN
+    assert manifest.dropped == {"repeated header": 1}

@@ -68,14 +68,14 @@ def _promoted(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return None
 
 
-def _partition_texts(file: Found) -> dict[str, str]:
+def partition_texts(file: Found) -> dict[str, str]:
     pairs = [folder.split("=", 1) for folder in file.path.relative_to(file.root).parts[:-1] if "=" in folder]
     return {unquote(name): unquote(text) for name, text in pairs}
 
 
 def partition_values(files: Sequence[Found]) -> list[dict[str, Any]]:
     """For each file, the Arrow scalars that its `name=value` folders stand for. `007` is text and `7` a number."""
-    texts = [_partition_texts(file) for file in files]
+    texts = [partition_texts(file) for file in files]
     values: list[dict[str, Any]] = [{} for _ in files]
     for name in dict.fromkeys(name for each in texts for name in each):
         given = [each[name] for each in texts if each.get(name, _NO_PARTITION) != _NO_PARTITION]

@@ -8,8 +8,8 @@ from typing import Any
 
 from rampup.errors import InputError
 from rampup.loader.paths import is_hidden
+from rampup.readers.entries import Entry
 from rampup.readers.images.decoding import Pixels, decode
-from rampup.readers.logs.entries import Entry
 from rampup.readers.splits import by_split
 
 MAX_BYTES = 2**31  # of a file. A guess at what can be parsed in memory.

@@ -1,6 +1,7 @@
 """Users and items under the ids that they have in the user's own files."""
 
-import re
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rampup.errors import InputError
-from rampup.loader.parquet.files import ParquetFiles, is_parquet
-from rampup.readers.logs.dialect import records
-from rampup.readers.logs.entries import Entry
+from rampup.loader.parquet.files import ParquetFiles
+from rampup.readers.entries import Entry
 from rampup.readers.logs.roles import LogOptions, names_user
+from rampup.readers.options import TableOptions
+from rampup.readers.tables.raw import Column, Head
+from rampup.readers.tables.sql import database
+from rampup.readers.tables.table import read_table
 
 Texts = NDArray[np.object_]
 
@@ -36,25 +40,22 @@ def read_users(path: Path, options: LogOptions) -> Texts:
     """From a list with one id on each line, or from the user column of a table."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give one that lists users.")
-    if is_parquet(path):
-        names = ParquetFiles([path]).schema.names
-        column = [names[_user_column(path, names, options) or 0]]
-        users = [each for table in ParquetFiles([path], column).tables() for each in table.column(0).to_pylist()]
-    else:
-        with Entry.of(path).text() as text:
-            lines = text.readlines()
-        first = next((line for line in lines if line.strip()), "")
-        rows = [fields for _, fields in records(lines, max("\t;|,", key=first.count), options.quote)]
-        place = _user_column(path, rows[0], options) if rows else None
-        users = [fields[place or 0] if len(fields) > (place or 0) else "" for fields in rows[place is not None :]]
+
+    def known(names: Sequence[str]) -> int:
+        return sum(names_user(name, options) for name in names)
+
+    def choose(head: Head) -> dict[str, Column]:
+        places = [place for place, name in enumerate(head.names) if names_user(name, options)]
+        if len(places) != 1 and len(head.names) > 1:
+            raise InputError(
+                f"{path}: which column holds the users? Head it `user`, or list just the ids, one on a line."
+            )
+        return {"user": Column("id", (*places, 0)[:1])}
+
+    with tempfile.TemporaryDirectory(prefix="rampup-") as work, database(Path(work)) as db:
+        reading = TableOptions(encoding=options.encoding, quote=options.quote)
+        read_table(db, [Entry.of(path)], reading, known, choose, Path(work))
+        users = db.sql('SELECT "user" FROM clean WHERE fault IS NULL ORDER BY number').fetchall()
     if not users:
         raise InputError(f"{path} lists no users. Check what wrote it.")
-    return np.array([re.sub(r"^(-?\d+)[.,]0+$", r"\1", str(each).strip()) for each in users], object)
-
-
-def _user_column(path: Path, names: list[str], options: LogOptions) -> int | None:
-    """None for a single column that has no such name."""
-    places = [place for place, name in enumerate(names) if names_user(name, options)]
-    if len(places) != 1 and len(names) > 1:
-        raise InputError(f"{path}: which column holds the users? Head it `user`, or list just the ids, one on a line.")
-    return places[0] if places else None
+    return np.array([user for (user,) in users], object)

@@ -5,7 +5,7 @@ import re
 import pyarrow as pa
 
 from rampup.errors import InputError
-from rampup.readers.logs.entries import Entry
+from rampup.readers.entries import Entry
 
 
 def test_entry(train: Entry) -> Entry | None:

@@ -5,6 +5,8 @@ from datetime import datetime
 from pathlib import Path
 
 from rampup.readers.logs.roles import is_feature
+from rampup.readers.tables.files import PREPARED
+from rampup.readers.tables.raw import dropped_text
 from rampup.runs.files import Stored
 
 
@@ -24,9 +26,13 @@ class Manifest(Stored):
     def features(self) -> list[str]:
         return list(filter(is_feature, self.columns))
 
-    def dropped_text(self) -> str:
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
-        return f"{sum(self.dropped.values()):,} row(s) dropped: {reasons}"
+    @property
+    def losses(self) -> list[str]:
+        """Says which rows and values were not used."""
+        return [
+            *dropped_text(self.dropped),
+            *(f"{count:,} {name} value(s) not numbers" for name, count in self.not_numbers.items()),
+        ]
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Prepared:
 
     @property
     def manifest(self) -> Path:
-        return self.path / "_prepared.json"
+        return self.path / PREPARED
 
     @property
     def interactions(self) -> Path:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
-
-from pydantic import BaseModel, ConfigDict
 
 from rampup.errors import InputError, unknown
+from rampup.readers.entries import Entry
+from rampup.readers.options import TableOptions
+from rampup.readers.tables.raw import Column, Head, Kind
 
 Roles = dict[str, tuple[int, ...]]  # by role, the places of its columns. Only a time can have several.
 
@@ -25,24 +25,24 @@ _USUAL_NAMES = {
     "rating": ("rating", "overall|stars"),
 }
 USUAL_FEATURES = {"categorical": "category(id|code)?|brand", "continuous": "price"}
+_KINDS: dict[str, Kind] = {
+    "time": "time",
+    "rating": "number or word",
+    "continuous": "number or word",
+    "categorical": "category",
+}
+_RATING = re.compile(r"\s*(\d|10)([.,]\d+)?\s*")
 
 
-class LogOptions(BaseModel):
+class LogOptions(TableOptions):
     """A column is given by its name, or by its number from 1. "none" says that the log has no such column."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     user_column: str | None = None
     session_column: str | None = None
     item_column: str | None = None
-    time_column: str | None = None  # or several, as in "date,time" or "year,month,day"
     rating_column: str | None = None
     categorical: str | None = None  # side features, as in "brand,colour", or "auto" for the usual ones
     continuous: str | None = None
-    time_format: str | None = None
-    header: bool | None = None
-    quote: Literal["double", "backslash", "none"] | None = None  # how a quote is written inside a quoted value
-    skip_bad_rows: bool = False
 
     def column(self, role: str) -> str | None:
         given: str | None = getattr(self, f"{role}_column")
@@ -80,14 +80,43 @@ def roles_named(names: Sequence[str], options: LogOptions) -> int:
     )
 
 
-def assign_roles(names: Sequence[str], options: LogOptions, where: str) -> Roles:
+def log_columns(head: Head, options: LogOptions) -> dict[str, Column]:
+    where = str(head.entry)
+    if not head.has_header:
+        options = _with_known_layout(head, options)
+        where += f" has no header with known names, and starts with {' '.join(head.rows[0])[:60]!r}"
+    roles = _assign_roles(head.names, options, where)
+    return {role: Column(_KINDS.get(role.partition("_")[0], "id"), places) for role, places in roles.items()}
+
+
+def is_yoochoose(entry: Entry) -> bool:
+    return entry.name.startswith("yoochoose-clicks")
+
+
+def _with_known_layout(head: Head, options: LogOptions) -> LogOptions:
+    """Four columns of which the third holds ratings are in MovieLens's order, unless an option says otherwise."""
+    order: tuple[str, ...] = ()
+    shaped = [fields for fields in head.rows if len(fields) >= 4 and not any(map(str.strip, fields[4:]))]
+    if is_yoochoose(head.entry):
+        order = ("session", "time", "item")
+    elif sum(bool(_RATING.fullmatch(fields[2])) for fields in shaped) > 0.9 * len(head.rows):
+        order = ("user", "item", "rating", "time")
+    layout = {f"{role}_column": str(place + 1) for place, role in enumerate(order)}
+    if is_yoochoose(head.entry) and options.categorical == "auto" and shaped:
+        layout["categorical"] = "4"
+    given = options.model_dump(exclude_defaults=True)
+    agrees = all(layout.get(name) == value for name, value in given.items() if name.endswith("_column"))
+    return options.model_copy(update=layout) if agrees else options
+
+
+def _assign_roles(names: Sequence[str], options: LogOptions, where: str) -> Roles:
     """Raises `InputError` wherever more than one reading is possible."""
     given = {role: text for role in _USUAL_NAMES if (text := options.column(role))}
-    roles = {role: _given(role, text, names, where) for role, text in given.items() if text.lower() != "none"}
+    roles = {role: given_places(role, text, names, where) for role, text in given.items() if text.lower() != "none"}
     if len({place for places in roles.values() for place in places}) < sum(map(len, roles.values())):
         raise InputError(f"{where}: one column is given for two roles. Correct the _column options.")
     for role in [role for role in _USUAL_NAMES if role not in given]:
-        if places := _usual(role, _free(names, roles), names, where):
+        if places := usual_places(role, names, roles, where):
             roles[role] = places
     lacking = {
         "item": "item" not in roles,
@@ -111,7 +140,7 @@ def _features(names: Sequence[str], roles: Roles, options: LogOptions, where: st
     """Their roles are named as in `categorical_brand`, in a form that is safe in SQL and as a file's name."""
     found: Roles = {}
     for kind in ("continuous", "categorical") if options.categorical == "auto" else USUAL_FEATURES:
-        places = [_given(kind, text, names, where)[0] for text in options.features(kind) or ()]
+        places = [given_places(kind, text, names, where)[0] for text in options.features(kind) or ()]
         if getattr(options, kind) == "auto":
             free = _free(names, roles | found).items()
             places = [place for place, name in free if re.fullmatch(USUAL_FEATURES[kind], name)]
@@ -126,7 +155,8 @@ def _free(names: Sequence[str], roles: Roles) -> dict[int, str]:
     return {place: _plain(name) for place, name in enumerate(names) if place not in taken and _plain(name)}
 
 
-def _usual(role: str, free: dict[int, str], names: Sequence[str], where: str) -> tuple[int, ...]:
+def usual_places(role: str, names: Sequence[str], taken: Roles, where: str) -> tuple[int, ...]:
+    free = _free(names, taken)
     places = {name: place for place, name in free.items()}
     for number, pattern in enumerate(_USUAL_NAMES[role]):
         if role == "time" and number == 1 and {"date", "time"} <= places.keys():
@@ -142,7 +172,7 @@ def _usual(role: str, free: dict[int, str], names: Sequence[str], where: str) ->
     return ()
 
 
-def _given(role: str, text: str, names: Sequence[str], where: str) -> tuple[int, ...]:
+def given_places(role: str, text: str, names: Sequence[str], where: str) -> tuple[int, ...]:
     if text.strip().isdecimal() and 1 <= int(text) <= len(names):
         return (int(text) - 1,)
     for same in (str.strip, _plain):
@@ -152,5 +182,5 @@ def _given(role: str, text: str, names: Sequence[str], where: str) -> tuple[int,
         if matching:
             return (matching[0],)
     if role == "time" and 1 <= text.count(",") <= 2:
-        return tuple(_given(role, part, names, where)[0] for part in text.split(","))
+        return tuple(given_places(role, part, names, where)[0] for part in text.split(","))
     raise InputError(f"{where}: {unknown(f'{role} column', text, names)}")

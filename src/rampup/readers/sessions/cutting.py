@@ -8,18 +8,17 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from rampup.digests import digest
 from rampup.disk import expanded
 from rampup.durations import parse_duration
 from rampup.errors import InputError
 from rampup.loader.paths import PathLike
-from rampup.readers.cache import cached, content_digest, making_folder
+from rampup.readers.cache import cache_entry, content_digest
 from rampup.readers.logs.prepared import Manifest, Prepared
 from rampup.readers.logs.preparing import prepare
 from rampup.readers.logs.roles import USUAL_FEATURES, LogOptions
-from rampup.readers.logs.sql import Database, copy_to, database, file_literal
 from rampup.readers.sessions.days import ITEMS, write_day
 from rampup.readers.sessions.schema import write_schema
+from rampup.readers.tables.sql import Database, copy_to, database, from_file
 from rampup.runs.files import Stored
 
 MANIFEST = "_sessions.json"
@@ -63,13 +62,13 @@ def prepare_sessions(places: Sequence[PathLike], reading: LogOptions, options: S
     if "time" not in manifest.columns or not log.interactions.exists():
         lacking = "is shuffled, which loses the order of clicks" if "time" in manifest.columns else "has no times"
         raise InputError(f"{places[0]} {lacking}, so it cannot be cut into days. Give the raw log, with a time_column.")
-    content = [content_digest(path) for path in sorted(log.path.glob("*.*")) if path.is_file()]
-    folder = cached("sessions", digest((_REVISION, content, options), 24))
-    with making_folder(folder) as partial:
-        if partial:
-            with database(partial.parent) as db:
-                _build(db, log, manifest, options, float(gap or 0), partial)
-    return folder
+    content = [content_digest(path) for path in sorted(log.path.glob("[!.]*.*")) if path.is_file()]
+
+    def make(folder: Path) -> None:
+        with database(folder.parent) as db:
+            _build(db, log, manifest, options, float(gap or 0), folder)
+
+    return cache_entry("sessions", (_REVISION, content, options), make)
 
 
 def _build(db: Database, log: Prepared, manifest: Manifest, options: SessionOptions, gap: float, out: Path) -> None:
@@ -81,7 +80,7 @@ def _build(db: Database, log: Prepared, manifest: Manifest, options: SessionOpti
         raise InputError(f"Cut by {cut_by}, no session has {options.min_length} different items in a row. Check that.")
     chosen, largest, continuous = {ITEMS: "item + 1"}, {ITEMS: manifest.items}, []
     copy_to(
-        db, f"SELECT item + 1 AS item, id FROM read_parquet({file_literal(log.id_map('item'))})", out / "_items.parquet"
+        db, f"SELECT item + 1 AS item, id FROM {from_file('read_parquet', log.id_map('item'))}", out / "_items.parquet"
     )
     joins = ""
     for role in manifest.features:
@@ -126,7 +125,9 @@ def _mark_clicks(db: Database, log: Prepared, manifest: Manifest, options: Sessi
 
     A session belongs to the day of its last click, so no day holds a click from a later one.
     """
-    rows = f"SELECT *, file_row_number AS n FROM read_parquet({file_literal(log.interactions)}, file_row_number = true)"
+    rows = (
+        f"SELECT *, file_row_number AS n FROM {from_file('read_parquet', log.interactions, 'file_row_number = true')}"
+    )
     if manifest.sessions and not gap:
         cut_by, rows = manifest.columns["session"], f"SELECT *, session::BIGINT AS visit FROM ({rows})"
     else:

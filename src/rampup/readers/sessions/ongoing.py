@@ -11,13 +11,13 @@ from rampup.errors import InputError
 from rampup.loader.arrow import from_arrow
 from rampup.loader.parquet.files import ParquetFiles, is_parquet
 from rampup.loader.ragged import Ragged
-from rampup.readers.logs.entries import find_entries
 from rampup.readers.logs.ids import numbers_of, read_ids
 from rampup.readers.logs.prepared import Manifest
 from rampup.readers.logs.preparing import prepare
 from rampup.readers.logs.roles import LogOptions
 from rampup.readers.sessions.columns import SessionColumns
 from rampup.readers.sessions.cutting import MANIFEST, Sessions
+from rampup.readers.tables.files import find_entries
 
 _NO_LIMIT = 2**31
 _NEW = 2**31 - 1  # an id that training has not seen. 0 would be padding.

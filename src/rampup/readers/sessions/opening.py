@@ -14,6 +14,7 @@ from rampup.readers.sessions.cutting import MANIFEST, SessionOptions, Sessions, 
 from rampup.readers.sessions.days import SPLITS, Day, find_days, holds_days
 from rampup.readers.sessions.protocols import with_sessions
 from rampup.readers.sessions.schema import find_schema, read_schema
+from rampup.readers.tables.raw import dropped_text
 
 _FILES = [f"{split}.parquet" for split in SPLITS]
 _APPLY_TO_DAYS = {"item_column", "max_length", *USUAL_FEATURES}
@@ -49,7 +50,11 @@ def open_days(path: Path, reading: LogOptions, cutting: SessionOptions, schema: 
     columns = choose_columns(first.schema, features, reading, str(first.files[0].path))
     sessions = {file: _count_sessions(file, columns, cutting.max_length) for file in files}
     used = with_sessions(days, sessions)
-    return Opened(path, used, sessions, columns, "; ".join(_remarks(path, columns, days, used)))
+    short = sum(ParquetFiles([file], allow_empty=True).rows - count for file, count in sessions.items())
+    remarks = _remarks(path, columns, days, used) + dropped_text(
+        {"of under two clicks": short} if short else {}, "session"
+    )
+    return Opened(path, used, sessions, columns, "; ".join(remarks))
 
 
 def _count_sessions(file: Path, columns: SessionColumns, max_length: int) -> int:
@@ -61,8 +66,7 @@ def _remarks(path: Path, columns: SessionColumns, days: list[Day], used: list[Da
     if (path / MANIFEST).exists():
         log = (about := Sessions.read(path / MANIFEST)).log
         remarks = [f"item = {log.columns['item']}, time = {log.columns['time']}, sessions by {about.cut_by}"]
-        if log.dropped:
-            remarks.append(log.dropped_text())
+        remarks += [*log.losses, *dropped_text(about.filtered, "click")]
     names = {"side features": columns.names[1:], "unused": columns.unused}
     remarks += [f"{what}: {', '.join(each)}" for what, each in names.items() if each]
     counts = {"empty": len(days) - len(used), "missing": days[-1].number - days[0].number + 1 - len(days)}

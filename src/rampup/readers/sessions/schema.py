@@ -10,7 +10,7 @@ from google.protobuf import json_format, text_format
 
 from rampup.errors import InputError
 from rampup.readers.protobuf import message_class
-from rampup.text import decoded
+from rampup.text import read_text
 
 _NAMES = ("schema.json", "schema.pbtxt", "schema.pb")
 _MAX_BYTES = 2**22
@@ -49,7 +49,7 @@ def read_schema(path: Path) -> list[Feature]:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is over {_MAX_BYTES // 2**20} MiB, the limit for a schema. Is it the right file?")
-        text, schema = decoded(path.read_bytes()), _Schema()
+        text, schema = read_text(path), _Schema()
         if text.lstrip().startswith("{"):
             json_format.Parse(text, schema, ignore_unknown_fields=True)
         else:

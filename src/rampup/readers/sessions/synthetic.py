@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rampup.errors import InputError
 from rampup.loader.randomness import hashes, key
-from rampup.readers.cache import cached, making_folder
+from rampup.readers.cache import cache_entry
 from rampup.readers.sessions.days import ITEMS, write_day
 from rampup.readers.sessions.schema import write_schema
 
@@ -31,18 +31,18 @@ def synthetic_days(sessions: int, items: int, days: int) -> Path:
             f"A synthetic log needs 2 to {MAX_DAYS:,} days, a session or more for each and at most {MAX_SESSIONS:,}, "
             f"and 2 to {MAX_ITEMS:,} items. Change sessions, items or days."
         )
-    folder = cached("sessions", f"synthetic-{_REVISION}-{sessions}-{items}-{days}")
     categories = -(-items // _ITEMS_PER_CATEGORY)
-    with making_folder(folder) as partial:
-        if partial:
-            for day in range(days):
-                numbers = np.arange(day * sessions // days, (day + 1) * sessions // days)
-                lengths, clicked = _sessions(len(numbers), items, categories, np.random.default_rng([day, _REVISION]))
-                prices = (1 + hashes(clicked, key("price")) % 500).astype(np.float32)
-                columns = {ITEMS: clicked + 1, "category-list": clicked % categories + 1, "price-list": prices}
-                write_day(partial / f"{day + 1:04}", numbers.repeat(lengths), columns)
-            write_schema(partial, {ITEMS: items, "category-list": categories}, ["price-list"], _LENGTHS)
-    return folder
+
+    def make(folder: Path) -> None:
+        for day in range(days):
+            numbers = np.arange(day * sessions // days, (day + 1) * sessions // days)
+            lengths, clicked = _sessions(len(numbers), items, categories, np.random.default_rng([day, _REVISION]))
+            prices = (1 + hashes(clicked, key("price")) % 500).astype(np.float32)
+            columns = {ITEMS: clicked + 1, "category-list": clicked % categories + 1, "price-list": prices}
+            write_day(folder / f"{day + 1:04}", numbers.repeat(lengths), columns)
+        write_schema(folder, {ITEMS: items, "category-list": categories}, ["price-list"], _LENGTHS)
+
+    return cache_entry("sessions", ("synthetic", _REVISION, sessions, items, days), make)
 
 
 def _sessions(count: int, items: int, categories: int, rng: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:

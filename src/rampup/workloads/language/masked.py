@@ -38,6 +38,7 @@ def bert(
     pretrained: str | None = None,
     max_length: Annotated[int, Field(ge=4, le=_POSITIONS)] | None = None,
     field: str = "text",
+    encoding: str | None = None,
     rows: Count | None = None,
 ) -> Workload:
     """BERT as a masked language model, on text or JSON Lines."""
@@ -49,7 +50,7 @@ def bert(
         require_family(pretrained, "BERT", size_given=size != "base")
     recipe = _recipe(size, bool(pretrained))
     count = synthetic_rows(data, rows, size, recipe)
-    texts = _split(data, field) if data else {"train": []}
+    texts = _split(data, field, encoding) if data else {"train": []}
     tokens = tokens_for(pretrained, config["vocab_size"], texts["train"])
     if data:
         sources = {split: {"tokens": _blocks(tokens, each, length)} for split, each in texts.items()}
@@ -66,7 +67,7 @@ def bert(
         metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *loss(model, batch))},
         higher_is_better=False,
         predict=partial(_filled, tokens),
-        open_rows=lambda path: path and _with_blanks(tokens, read_rows(path, field), _POSITIONS),
+        open_rows=lambda path: path and _with_blanks(tokens, read_rows(path, field, encoding), _POSITIONS),
         export_files=tokens.files,
         **members,
     )
@@ -80,8 +81,8 @@ def _recipe(size: Size, pretrained: bool) -> Recipe:
     return recipe.replace(lr=0.002, epochs=10) if size == "tiny" else recipe
 
 
-def _split(data: Path, field: str) -> dict[str, list[str]]:
-    texts = read_texts(data, field)
+def _split(data: Path, field: str, encoding: str | None) -> dict[str, list[str]]:
+    texts = read_texts(data, field, encoding)
     parts = with_held_out({split: len(lines) for split, lines in texts.items()}, data, in_order=True)
     return {split: [texts[origin][row] for row in rows] for split, (origin, rows) in parts.items()}
 

@@ -88,6 +88,7 @@ def bart(
     pretrained: str | None = None,
     source_field: str | None = None,
     target_field: str | None = None,
+    encoding: str | None = None,
     max_source_length: Length | None = None,
     max_target_length: Length | None = None,
     label_smoothing: Fraction = 0.1,
@@ -96,7 +97,7 @@ def bart(
 ) -> Workload:
     """BART for summaries, on JSON Lines or parallel files."""
     fields, lengths = (source_field, target_field), (max_source_length, max_target_length)
-    return _writer(_BART, data, size, fields, lengths, label_smoothing, beams, rows, pretrained)
+    return _writer(_BART, data, size, fields, encoding, lengths, label_smoothing, beams, rows, pretrained)
 
 
 def transformer(
@@ -104,6 +105,7 @@ def transformer(
     size: Size = "large",
     source_field: str | None = None,
     target_field: str | None = None,
+    encoding: str | None = None,
     max_source_length: Length | None = None,
     max_target_length: Length | None = None,
     label_smoothing: Fraction = 0.1,
@@ -112,7 +114,7 @@ def transformer(
 ) -> Workload:
     """The Transformer for translation, on parallel files or JSON Lines."""
     fields, lengths = (source_field, target_field), (max_source_length, max_target_length)
-    return _writer(_TRANSFORMER, data, size, fields, lengths, label_smoothing, beams, rows)
+    return _writer(_TRANSFORMER, data, size, fields, encoding, lengths, label_smoothing, beams, rows)
 
 
 def _writer(
@@ -120,6 +122,7 @@ def _writer(
     data: Path | None,
     size: Size,
     fields: tuple[str | None, str | None],
+    encoding: str | None,
     given_lengths: tuple[int | None, int | None],
     label_smoothing: float,
     beams: int,
@@ -137,7 +140,7 @@ def _writer(
     count = synthetic_rows(data, rows, size, recipe)
     tokens_of = partial(tokens_for, pretrained, config["vocab_size"])
     if data:
-        pairs = read_pairs(data, *fields)
+        pairs = read_pairs(data, *fields, encoding)
         field = pairs.names[0]
         tokens, members = _real(data, pairs, tokens_of, lengths, recipe)
     else:
@@ -151,7 +154,7 @@ def _writer(
         return tokens.decode(model.generate(**inputs, num_beams=beams, max_length=lengths[1] + 1).tolist())
 
     def unanswered(path: Path) -> Batch:
-        texts = [text.strip() for text in read_rows(path, field)]
+        texts = [text.strip() for text in read_rows(path, field, encoding)]
         return {"source": tokens.framed(tokens.encode(texts), lengths[0])}
 
     return Workload(

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import DTypeLike
 from rampup.errors import InputError
 from rampup.extras import require
 from rampup.loader.ragged import Ragged
-from rampup.readers.cache import cached, making_folder
+from rampup.readers.cache import cache_entry
 
 Size = Literal["base", "large", "tiny"]
 
@@ -33,16 +34,18 @@ class Tokens:
     def encode(self, texts: Sequence[str]) -> Ragged:
         """With no start or end. Text that looks like a special token stays text."""
         self.tokenizer.encode_special_tokens = True
-        with making_folder(folder := cached("tokens", _digest([self.tokenizer.to_str(), *texts]))) as partial:
-            if partial:
-                values, lengths = [np.zeros(0, np.int32)], [0]
-                for start in range(0, len(texts), _TEXTS_AT_ONCE):
-                    some = list(texts[start : start + _TEXTS_AT_ONCE])
-                    rows = [each.ids for each in self.tokenizer.encode_batch_fast(some, add_special_tokens=False)]
-                    values.append(np.fromiter(chain.from_iterable(rows), np.int32))
-                    lengths += map(len, rows)
-                np.save(partial / "values.npy", np.concatenate(values))
-                np.save(partial / "offsets.npy", np.cumsum(lengths))
+
+        def make(folder: Path) -> None:
+            values, lengths = [np.zeros(0, np.int32)], [0]
+            for start in range(0, len(texts), _TEXTS_AT_ONCE):
+                some = list(texts[start : start + _TEXTS_AT_ONCE])
+                rows = [each.ids for each in self.tokenizer.encode_batch_fast(some, add_special_tokens=False)]
+                values.append(np.fromiter(chain.from_iterable(rows), np.int32))
+                lengths += map(len, rows)
+            np.save(folder / "values.npy", np.concatenate(values))
+            np.save(folder / "offsets.npy", np.cumsum(lengths))
+
+        folder = cache_entry("tokens", _digest([self.tokenizer.to_str(), *texts]), make)
         return Ragged(np.load(folder / "values.npy"), np.load(folder / "offsets.npy"))
 
     def framed(self, rows: Ragged, length: int) -> Ragged:
@@ -72,14 +75,16 @@ def tokens_for(pretrained: str | None, vocabulary: int, texts: Sequence[str]) ->
 def _learnt(texts: Sequence[str], vocabulary: int) -> Tokens:
     """Byte-level BPE, which can write any text. It has up to `vocabulary` tokens, and at least its 256 bytes."""
     library = require("tokenizers")
-    with making_folder(folder := cached("tokenizers", _digest([str(vocabulary), *texts]))) as partial:
-        if partial:
-            tokenizer, level = library.Tokenizer(library.models.BPE()), library.pre_tokenizers.ByteLevel
-            tokenizer.pre_tokenizer, tokenizer.decoder = level(add_prefix_space=True), library.decoders.ByteLevel()
-            how = {"special_tokens": _SPECIAL, "initial_alphabet": level.alphabet(), "show_progress": False}
-            tokenizer.train_from_iterator(texts, library.trainers.BpeTrainer(vocab_size=vocabulary, **how))
-            tokenizer.post_processor = library.processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
-            tokenizer.save(str(partial / "tokenizer.json"))
+
+    def make(folder: Path) -> None:
+        tokenizer, level = library.Tokenizer(library.models.BPE()), library.pre_tokenizers.ByteLevel
+        tokenizer.pre_tokenizer, tokenizer.decoder = level(add_prefix_space=True), library.decoders.ByteLevel()
+        how = {"special_tokens": _SPECIAL, "initial_alphabet": level.alphabet(), "show_progress": False}
+        tokenizer.train_from_iterator(texts, library.trainers.BpeTrainer(vocab_size=vocabulary, **how))
+        tokenizer.post_processor = library.processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+        tokenizer.save(str(folder / "tokenizer.json"))
+
+    folder = cache_entry("tokenizers", _digest([str(vocabulary), *texts]), make)
     return Tokens(library.Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 

@@ -15,7 +15,10 @@ from torch import Tensor, nn
 
 from rampup.errors import InputError
 from rampup.loader.randomness import RowRandom
-from rampup.readers.clicks import ClickOptions, encode_clicks, prepare_clicks
+from rampup.readers.clicks.columns import ClickColumns, ClickOptions
+from rampup.readers.clicks.preparing import encode_clicks, prepare_clicks
+from rampup.readers.options import TableOptions, options_of, require_known
+from rampup.readers.tables.raw import dropped_text
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload
@@ -85,23 +88,23 @@ def _clicks(kind: Callable[..., nn.Module], most_ids: int, published: Recipe, ab
         min_count: Count = 2,
         max_ids: Count | None = None,
         rows: Count | None = None,
+        **reading: Any,
     ) -> Workload:
+        require_known(reading, TableOptions, workload=workload)
         recipe = Recipe(lr=0.003, batch_size=128, epochs=3, sparse=True) if size == "tiny" else published
         most, count = max_ids or (_TINY_IDS if size == "tiny" else most_ids), synthetic_rows(data, rows, size, recipe)
         if data:
             columns = {"label_column": label_column, "continuous": continuous, "categorical": categorical}
-            clicks = prepare_clicks(data, ClickOptions(**columns, min_count=min_count, max_ids=most))
+            options = options_of(ClickOptions, {**reading, **columns, "min_count": min_count, "max_ids": most})
+            clicks = prepare_clicks(data, options)
             layout = clicks.layout
             numbers, sizes = max(1, len(layout.continuous)), layout.sizes
             read = f"label = {layout.label}, {len(layout.continuous)} numbers, {len(sizes)} categories"
-            counts = ", ".join(f"{count:,} {split}" for split, count in layout.rows.items())
-            if layout.unlabelled:
-                counts += f"; {', '.join(layout.unlabelled)} passed over for lack of labels"
             files = {split: clicks.path / f"{split}.parquet" for split in layout.rows}
-            members = on_data(f"{data.name} ({read} with {sum(sizes):,} ids): {counts}", files, recipe)
+            members = on_data(f"{data.name} ({read} with {sum(sizes):,} ids): {_counts(layout)}", files, recipe)
             members |= {
                 "transform": _stacked,
-                "open_rows": lambda path: path and encode_clicks(path, clicks),
+                "open_rows": lambda path: path and encode_clicks(path, clicks, options),
                 "export_files": lambda: {"ids.parquet": clicks.ids, "columns.json": layout.model_dump_json(indent=2)},
             }
         else:
@@ -130,6 +133,15 @@ dlrm = _clicks(
 wide_and_deep = _clicks(
     WideAndDeep, 1_000_000, Recipe(lr=0.001, batch_size=1024, sparse=True), "Wide & Deep, on the same data as dlrm."
 )
+
+
+def _counts(layout: ClickColumns) -> str:
+    remarks = [", ".join(f"{count:,} {split}" for split, count in layout.rows.items()), *dropped_text(layout.dropped)]
+    if layout.held_out:
+        remarks.append(f"held-out rows are {layout.held_out}")
+    if layout.unlabelled:
+        remarks.append(f"{', '.join(layout.unlabelled)} passed over for lack of labels")
+    return "; ".join(remarks)
 
 
 def _stacked(rows: Batch, rng: RowRandom, training: bool) -> Batch:

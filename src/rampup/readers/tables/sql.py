@@ -12,28 +12,30 @@ from rampup.world import usable_cores
 
 Database = duckdb.DuckDBPyConnection
 
-_GROUP_ROWS = 122_880
+CELLS_AT_ONCE = 5_000_000  # Their work fits in the memory below.
+
+_GROUP_ROWS = 122_880  # DuckDB's own
 _MEMORY_LIMIT = "900MB"
 _MOST_THREADS = 4  # Each needs its share of that memory.
 
 
 @contextmanager
 def database(folder: Path) -> Iterator[Database]:
+    """It has no file, since DuckDB cannot open one under every name. What outgrows its memory spills into `folder`."""
     settings: dict[str, str | bool | int | float | list[str]] = {
         "memory_limit": _MEMORY_LIMIT,
+        "temp_directory": str(folder),
         "threads": min(_MOST_THREADS, usable_cores()),
         "autoinstall_known_extensions": False,
     }
     try:
-        with duckdb.connect(folder / "work.duckdb", config=settings) as connection:
-            connection.execute(
-                "SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET force_compression = 'uncompressed'"
-            )
+        with duckdb.connect(config=settings) as connection:
+            connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
             yield connection
     except (duckdb.IOException, duckdb.OutOfMemoryException, duckdb.FatalException) as error:
         raise RunError(
-            f"Preparing the log in {folder.parent} failed: {str(error).splitlines()[0]}. It needs free space of about "
-            "four times the unpacked log. RAMPUP_DATA chooses the folder."
+            f"Preparing the table in {folder.parent} failed: {str(error).splitlines()[0]}. It needs free space of "
+            "about four times the unpacked files. RAMPUP_DATA chooses the folder."
         ) from None
     except RuntimeError as error:
         if "interrupted" in str(error):  # DuckDB's word for Ctrl-C
@@ -46,16 +48,13 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def may_mark_thousands(text: str) -> str:
-    """A condition: the commas in this column's value stand between groups of three digits, as in 1,299."""
-    return rf"regexp_full_match({text}, '-?[1-9]\d{{0,2}}(,\d{{3}})+(\.\d*)?')"
+def from_file(function: str, path: Path, arguments: str = "") -> str:
+    """A call of one of DuckDB's readers, which would otherwise find patterns and partitions in the path."""
+    return f"{function}({literal(glob.escape(str(path)))}, hive_partitioning = false{arguments and ', '}{arguments})"
 
 
-def file_literal(path: Path) -> str:
-    return literal(glob.escape(str(path)))
-
-
-def copy_to(db: Database, query: str, path: Path) -> int:
+def copy_to(db: Database, query: str, path: Path, columns: int = 1) -> int:
     """Writes Parquet, and returns the number of rows."""
-    ((rows,),) = db.execute(f"COPY ({query}) TO {literal(str(path))} (ROW_GROUP_SIZE {_GROUP_ROWS})").fetchall()
+    group_rows = min(_GROUP_ROWS, CELLS_AT_ONCE // columns)
+    ((rows,),) = db.execute(f"COPY ({query}) TO {literal(str(path))} (ROW_GROUP_SIZE {group_rows})").fetchall()
     return int(rows)
