@@ -17,8 +17,8 @@ from rampup.launch.supervisor import supervise
 from rampup.secrets import redacted
 
 _SAMPLE_SECONDS = 0.25
-# It reads a pipe that closes when the sweep is done with the command, or is killed.
-_GUARD = 'read _; kill -KILL "-$0" 2>/dev/null; {} >/dev/null 2>&1'
+# It reads the command's id from a pipe, which closes when the sweep is done with the command, or is killed.
+_GUARD = 'read id; read _; kill -KILL "-$id" 2>/dev/null; {} >/dev/null 2>&1'
 
 
 class Ended(NamedTuple):
@@ -43,11 +43,6 @@ def run_watched(
     if cores:
         os.sched_setaffinity(0, cores)  # of this thread, which its children inherit
     started, sampled_at, peak = time.monotonic(), -math.inf, 0
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process = subprocess.Popen(words, cwd=folder, env=environment, start_new_session=True, **streams)  # type: ignore[call-overload]
-    guarding = ["sh", "-c", _GUARD.format(shlex.join(clean_up)), str(process.pid)]
-    copier = threading.Thread(target=_copy, args=(process.stdout, log), daemon=True)
-    copier.start()
 
     def give_up() -> bool:
         nonlocal peak, sampled_at
@@ -57,7 +52,22 @@ def run_watched(
             sample()
         return stop.is_set() or now - started >= (timeout_seconds or math.inf)
 
-    with subprocess.Popen(guarding, stdin=subprocess.PIPE, start_new_session=True):
+    guarding = ["sh", "-c", _GUARD.format(shlex.join(clean_up))]
+    with subprocess.Popen(guarding, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as guard:
+        assert guard.stdin is not None
+        pipe = guard.stdin.fileno()
+        process = subprocess.Popen(
+            words,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=lambda: os.write(pipe, b"%d\n" % os.getpid()),  # So it is guarded before it runs.
+        )
+        copier = threading.Thread(target=_copy, args=(process.stdout, log), daemon=True)
+        copier.start()
         (status,) = supervise([process], give_up=give_up, with_groups=True)
         ended = Ended(status, time.monotonic() - started, peak)
     copier.join(10)

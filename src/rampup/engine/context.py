@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -47,6 +48,14 @@ class RunContext:
     @property
     def sharded(self) -> bool:
         return self.recipe.strategy == "fsdp" and self.world.size > 1
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether some step is cut into micro-batches. A later period may have more rows than this one."""
+        largest: int = self.recipe.batch_size * 2 ** int(math.log2(self.recipe.grow_batch))
+        if not self.workload.periods:
+            largest = min(largest, self.rows["train"])
+        return (self.recipe.micro_batch_size or math.inf) * self.world.size < largest
 
     def with_recipe(self, recipe: Recipe) -> "RunContext":
         feeds = {split: dataclasses.replace(feed, workers=recipe.workers) for split, feed in self.feeds.items()}

@@ -1,6 +1,7 @@
 """A torch optimizer from the rule that updates one tensor. A technique imports this only once it is built."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,10 +23,15 @@ class _Tensorwise(torch.optim.Optimizer):
 
 
 def optimizer_from(rule: Rule, name: str, groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
-    kind: type[_Tensorwise] = type(name, (_Tensorwise,), {})  # Messages call an optimizer by its class.
-    optimizer = kind(groups, defaults)
+    optimizer = _class_named(name)(groups, defaults)
     optimizer.rule = rule
     return optimizer
+
+
+@cache
+def _class_named(name: str) -> type[_Tensorwise]:
+    """Messages call an optimizer by its class."""
+    return type(name, (_Tensorwise,), {})
 
 
 def norm(tensor: Tensor) -> Tensor:

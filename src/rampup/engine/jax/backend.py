@@ -110,8 +110,7 @@ class JaxBackend:
     def _check_step(self, padded: Padded) -> None:
         self._sample = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), padded)
         jax.eval_shape(self._stepper.accumulate, *self.state.model(), None, self._sample, _controls(0, 0, 1, 1))
-        largest = min(self.recipe.batch_size * self.recipe.grow_batch, len(self._run.feeds["train"]))
-        if self.recipe.micro_batch_size and self.recipe.micro_batch_size * self._mesh.size < largest:
+        if self._run.accumulates:
             self._stepper.require_splittable(*self.state.model(), self._sample.batch)
 
     def describe(self) -> Built:

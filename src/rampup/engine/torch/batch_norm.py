@@ -30,9 +30,7 @@ _LOCAL = "or accept the statistics of each part with --set batch_norm=local."
 
 def splits_steps(run: RunContext) -> bool:
     """Whether some step of the run has parts that do not run side by side on ranks of their own."""
-    recipe = run.recipe
-    largest = min(recipe.batch_size * 2 ** int(math.log2(recipe.grow_batch)), run.rows["train"])
-    return recipe.replicas > 1 or (recipe.micro_batch_size or math.inf) * run.world.size < largest
+    return run.recipe.replicas > 1 or run.accumulates
 
 
 @contextmanager

@@ -20,11 +20,7 @@ from rampup.recipe import Recipe
 
 def splits_loss(run: RunContext) -> bool:
     """Whether any step of the run is computed in parts."""
-    recipe = run.recipe
-    largest = recipe.batch_size * recipe.grow_batch
-    if not run.workload.periods:
-        largest = min(largest, run.rows["train"])
-    return run.world.size * recipe.replicas > 1 or (recipe.micro_batch_size or largest) < largest
+    return run.world.size * run.recipe.replicas > 1 or run.accumulates
 
 
 class SplitLoss:
