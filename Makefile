@@ -19,7 +19,7 @@ test: .venv/installed
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
 
-# Every standard model at its published size, its export, and what each family learns from real data
+# Every standard model at its published size, what each family learns from real data, and the longest jobs
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow --timeout 3600 -s
 

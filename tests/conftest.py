@@ -34,6 +34,7 @@ def quick_processes(tmp_path_factory):
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        patch.setenv("KERAS_BACKEND", "torch")  # Importing TensorFlow would choose itself, for all later tests.
         patch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # A thread that spins takes a core from another test.
         yield
 

@@ -32,6 +32,8 @@ def logits(params, batch):
 def mlp(form="rows", rows=241, own="", kill: Path | None = None):
     def loss(params, state, batch, key):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits(params, batch), batch["y"])
+        if form == "dropout":
+            return losses * jax.random.bernoulli(key, shape=losses.shape), state
         forms = {
             "rows": losses,
             "tokens": (losses * batch["y"], batch["y"]),
@@ -55,6 +57,12 @@ def mlp(form="rows", rows=241, own="", kill: Path | None = None):
     members["predict"] = lambda params, state, batch: logits(params, batch)
     members["optimizer"] = OPTIMIZERS.get(own)
     return rampup.Workload(**vars(toys.mlp(rows, valid_rows=31)) | members)
+
+
+def growing():
+    """A scalar loss, over periods of which the first fits in one micro-batch."""
+    periods = {str(rows): lambda rows=rows: dict.fromkeys(("train", "test"), toys.classes(rows, 0)) for rows in (4, 60)}
+    return rampup.Workload(**vars(mlp("scalar")) | {"periods": periods, "valid": None, "metrics": None})
 
 
 def with_nnx():

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("shared_launcher")
     ("name", "data", "settings", "metric", "least"),
     [
         ("neumf.py", "ml-1m-ncf", {"batch_size": 8192, "lr": 0.02, "fused": True}, "hr@10", 0.55),
-        ("digits.py", "mnist", {"batch_size": 128, "lr": 0.004, "devices": 2}, "accuracy", 0.95),
+        ("digits.py", "mnist", {"batch_size": 128, "lr": 0.004}, "accuracy", 0.95),
     ],
 )
 def test_an_example_learns_from_real_data_in_one_epoch(real_data, tmp_path, name, data, settings, metric, least):
@@ -50,6 +50,7 @@ def test_a_hugging_face_fine_tune_from_16_bit_weights_is_exact_on_two_ranks(quic
     assert json.loads(done.stdout)["status"] == "passed"
 
 
+@pytest.mark.slow
 def test_own_loops_in_jax_and_tensorflow_end_with_the_same_weights_on_any_devices(rampup_command, monkeypatch):
     outputs = [
         rampup_command("run", "--devices=2", "--", EXAMPLES / f"own_loop_{name}.py") for name in ("jax", "tensorflow")
@@ -68,6 +69,7 @@ def test_a_horovod_script_runs_unchanged(rampup_command):
     assert [f"Rank {rank} of 2: weights [1.0, 2.0, 3.0]" in done.stdout for rank in range(2)] == [True] * 2, done.stderr
 
 
+@pytest.mark.slow
 def test_the_workshop_runs_from_top_to_bottom_at_a_small_size(tmp_path, monkeypatch):
     import nbformat
     from nbclient import execute

@@ -36,8 +36,7 @@ def test_a_resume_continues_dropout_and_batch_statistics(train, tmp_path):
     assert resumed.weights["variables.sequential/batch_normalization/moving_mean"].any()
 
 
-def test_masked_values_count_as_they_do_in_keras(monkeypatch):
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
+def test_masked_values_count_as_they_do_in_keras():
     import keras
 
     def build():
@@ -56,7 +55,6 @@ def test_masked_values_count_as_they_do_in_keras(monkeypatch):
 
 
 @pytest.mark.parametrize(("metrics", "direction"), [(["mae"], -1), (["accuracy", "mse"], 1)])
-def test_an_error_as_the_first_metric_is_minimised(monkeypatch, metrics, direction):
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
+def test_an_error_as_the_first_metric_is_minimised(metrics, direction):
     workload = rampup.from_keras(list, loss="mse", metrics=metrics, train=range(1), recipe=rampup.Recipe())
     assert workload.direction_of(metrics[0]) == direction

@@ -11,7 +11,6 @@ from namespaces import host, require, wait_for
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-SLOW = pytest.mark.slow
 RAMPUP = [sys.executable, "-m", "rampup"]
 LAUNCHERS = {
     "torchrun": [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--no-python"],
@@ -60,8 +59,8 @@ def under(alone, tmp_path):
     return run
 
 
-# torchrun also trains in the next test, and the variables that MPICH sets are read in the test of `run`.
-@pytest.mark.parametrize("name", [pytest.param("torchrun", marks=SLOW), "Open MPI", pytest.param("MPICH", marks=SLOW)])
+@pytest.mark.slow  # Each launcher also starts ranks in a quicker test below.
+@pytest.mark.parametrize("name", LAUNCHERS)
 def test_the_same_training_runs_under_each_launcher(baseline, under, name, toys_file):
     result = json.loads(under(name, "train", f"{toys_file}:mlp", "--json").stdout)
     assert result["world_size"] == 2

@@ -15,11 +15,14 @@ LARGE = (
     "flax.linen",
     "keras",
     "monai",
+    "numpy.ma",
     "onnxruntime",
     "onnxscript",
     "optax",
+    "pandas",
     "rouge_score.rouge_scorer",
     "scipy.stats",
+    "tabulate",
     "tensorflow",  # Keras looks into it, whatever its back end.
     "timm",
     "torch.distributed.fsdp",
@@ -45,6 +48,5 @@ def import_needs():
 
 if needs := os.environ.pop("RAMPUP_TEST_PRELOAD", None):  # What the ranks start in turn is left alone.
     server = os.getpid()
-    os.environ["KERAS_BACKEND"] = "torch"
     atexit.register(note_needs)
     os.register_at_fork(before=import_needs)

@@ -28,6 +28,8 @@ PUBLISHED = {
     "wide-and-deep": "185",  # Cheng et al. 2016 give the layers only. This is theirs over a million ids a category.
     "vae-cf": "24.511308",  # from the layers of Liang et al. 2018
 }
+# The others are variants of these, or train on two ranks in test_families.py.
+QUICK = ("efficientnet-b0", "ssd", "efficientdet", "unet dims=3", "bert", "transformer", "dlrm", "vae-cf")
 UNEXPORTABLE = {"mask-rcnn": "do not have one entry for each row"}
 
 EACH = pytest.mark.parametrize("case", PUBLISHED)
@@ -38,7 +40,9 @@ def named(case):
     return name, {key: int(value) for key, value in (each.split("=") for each in options)}
 
 
-@EACH
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case in QUICK else pytest.mark.slow) for case in PUBLISHED]
+)
 def test_the_tiny_size_trains_on_two_ranks_and_synthetic_rows_give_no_score(train, case):
     name, options = named(case)
     result = train(f"={name}", size="tiny", devices=2, max_steps=2, **options)

@@ -200,6 +200,7 @@ def test_it_learns_the_synthetic_log_and_says_that_it_is_synthetic(tmp_path):
     assert result["metrics"]["test"]["recall@20"] > 1.25 * result["metrics"]["test"]["popularity_recall@20"]
 
 
+@pytest.mark.slow
 def test_the_clickstreams_last_week_has_its_measured_baselines(real_data, tmp_path):
     workload = sessions.workload(real_data / "clickstream", item_column="page 2 (clothing model)")
     result = rampup.train(workload, recipe="fast", epochs=2, out=tmp_path, quiet=True)

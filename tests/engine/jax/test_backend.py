@@ -112,6 +112,7 @@ def test_a_scalar_loss_is_not_cut_into_micro_batches(train):
         train("jax:mlp", form="scalar", micro_batch_size=8)
 
 
+@pytest.mark.slow
 def test_flax_keeps_its_dropout_and_batch_statistics_through_a_resume_on_other_ranks(train, tmp_path, real_data):
     flax = partial(train, str(FLAX), data=real_data / "mnist", epochs=0.06, optimizer="sgd", lr=0.1)
     flax(out=tmp_path / "run", max_steps=5, devices=2)
@@ -119,6 +120,17 @@ def test_flax_keeps_its_dropout_and_batch_statistics_through_a_resume_on_other_r
     assert_close(resumed.weights, unbroken.weights, rtol=0, atol=2e-3)
     assert resumed.weights["state.batch_stats.BatchNorm_0.var"].max() < 0.9
     assert resumed["metrics"]["valid"]["accuracy"] > 0.5
+
+
+def test_random_draws_go_on_through_a_resume_on_other_ranks(train, tmp_path):
+    noisy = partial(train, "jax:mlp", form="dropout", rows=96, epochs=2)
+    noisy(out=tmp_path / "run", max_steps=1, devices=2)
+    assert_close(noisy(out=tmp_path / "run").weights, noisy().weights, rtol=0, atol=1e-9)
+
+
+def test_a_small_first_period_does_not_let_a_scalar_loss_be_cut(train):
+    with pytest.raises(InputError, match="one number for the batch"):
+        train("jax:growing", micro_batch_size=8)
 
 
 def test_an_nnx_model_learns_and_keeps_its_batch_statistics(train):

@@ -140,6 +140,7 @@ def test_doctor_reduces_across_the_allocation(cluster):
     assert found["all_reduce"]["correct"]
 
 
+@pytest.mark.slow
 def test_scale_searches_over_node_counts_and_survives_its_time_notice(submit, cluster, tmp_path):
     job = job_of(cluster, submit("--nodes 2 --no-load", "scale TOYS:improvable --target 0.8 --out search"))
     wait_for(lambda: list(tmp_path.glob("search/trials/*/finished.json")))
