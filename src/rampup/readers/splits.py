@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from os.path import commonprefix
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +15,10 @@ Thing = TypeVar("Thing")
 
 SPLITS = {"train": "train(ing)?", "valid": "val(id(ation)?)?|dev|eval", "test": "test(ing)?|t10k"}
 
+_SPLIT = "|".join(f"(?P<{split}>{pattern})" for split, pattern in SPLITS.items())
+_FILLER = "(?:set|subset|split|data|dataset|images|files)"
+_OWN_NAME = re.compile(rf"{_FILLER}?[\W\d_]*(?:{_SPLIT})(?:[\W_]?{_FILLER})?[\W\d_]*")
+_MENTION = re.compile(rf"(?<![^\W_])(?:{_SPLIT}){_FILLER}?\d*(?![^\W_])")  # as a word of a longer name
 _HELD_SHARE, _MOST_HELD = 10, 5000
 
 
@@ -22,31 +27,49 @@ class Part(NamedTuple):
     rows: NDArray[np.int64]
 
 
+def split_named(name: str) -> str | None:
+    """The split whose own name this is, as are `Train`, `val2017`, `test_set` and `split=test`, but not `test_tube`."""
+    return match.lastgroup if (match := _OWN_NAME.fullmatch(name.lower())) else None
+
+
+def split_folder(path: str) -> str | None:
+    """The split of the outermost folder that has a split's own name. A folder's path ends with a slash."""
+    return next(filter(None, map(split_named, path.split("/")[:-1])), None)
+
+
 def split_of(path: str) -> str | None:
-    """The last part that names a split decides, so `train_test/test.txt` is for the test."""
-    return next(filter(None, map(_split_named, reversed(path.split("/")))), None)
+    """A split's folder decides. Outside one, the names on the path must mention one split and no other."""
+    mentioned = _mentioned(path)
+    return split_folder(path) or (mentioned.pop() if len(mentioned) == 1 else None)
 
 
-def _split_named(name: str) -> str | None:
-    words = re.split(r"[\W_]+", name.lower())
-    named = (
-        split
-        for split, pattern in SPLITS.items()
-        if any(re.fullmatch(rf"({pattern})(set|data|images)?\d*", w) for w in words)
-    )
-    return next(named, None)
+def _mentioned(path: str) -> set[str | None]:
+    """A folder such as `train_test` holds several splits and so tells nothing. Nor does a partition's key."""
+    names = [name.rpartition("=")[2] for name in path.lower().split("/")]
+    *folders, file = [{match.lastgroup for match in _MENTION.finditer(name)} for name in names]
+    return file.union(*(folder for folder in folders if len(folder) == 1))
 
 
 def by_split(things: Iterable[Thing], name: Callable[[Thing], str]) -> dict[str, list[Thing]]:
-    """If none is named for a split, all are for training."""
-    found: dict[str | None, list[Thing]] = {}
-    for thing in things:
-        found.setdefault(split_of(name(thing)), []).append(thing)
-    if None in found and len(found) > 1:
-        raise InputError(
-            f"Is {found[None][0]} for training, validation or test? Put that in its name, or move it away."
-        )
-    return {split or "train": each for split, each in found.items()}
+    """Sorts things by their paths from the data's folder. If none is named for a split, all are for training."""
+    things = list(things)
+    paths = list(map(name, things))
+    # The words that all paths start with, such as ab_test/, tell none from another.
+    shared = re.sub(r"[^\W_]+$", "", commonprefix(paths))  # noqa: RUF071
+    splits = [split_folder(path) or split_of(path.removeprefix(shared)) for path in paths]
+    if not any(splits):
+        splits = [split_of(path) if _mentioned(path) else "train" for path in paths]
+    absent = SPLITS.keys() - splits
+    found: dict[str, list[Thing]] = {}
+    for thing, path, split in zip(things, paths, splits, strict=True):
+        own_names = {split_named(part.partition(".")[0]) for part in path.split("/")}
+        if split is None or (split == "train" and own_names & absent):  # as train/test.csv, with no other test
+            raise InputError(
+                f"Is {thing} for training, validation or test? Put it in that split's folder (train, valid or test) "
+                "under a name that says nothing else, or move it away."
+            )
+        found.setdefault(split, []).append(thing)
+    return found
 
 
 def to_hold_out(given: Collection[str], where: Any) -> list[str]:
