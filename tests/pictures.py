@@ -13,11 +13,27 @@ from PIL import Image
 LABELS = np.arange(102) * 3 // 102
 PIXELS = (np.random.default_rng(0).integers(60, size=(102, 12, 10)) + 80 * LABELS[:, None, None]).astype(np.uint8)
 SPLITS = {"train": slice(None), "test": slice(40, 90, 7)}
+TURNS = {  # By EXIF's orientation, from the upright pixels to the stored ones
+    1: lambda pixels: pixels,
+    2: np.fliplr,
+    3: lambda pixels: np.rot90(pixels, 2),
+    4: np.flipud,
+    5: lambda pixels: pixels.swapaxes(0, 1),
+    6: np.rot90,
+    7: lambda pixels: np.rot90(pixels, 2).swapaxes(0, 1),
+    8: lambda pixels: np.rot90(pixels, -1),
+}
 
 
 def png(pixels):
     Image.fromarray(pixels).save(file := io.BytesIO(), "png")
     return file.getvalue()
+
+
+def save_turned(upright, path, turn):
+    """Saves the pixels that a viewer shows as `upright`, given the EXIF tag `turn`."""
+    (exif := Image.Exif())[274] = turn
+    Image.fromarray(TURNS[turn](upright)).save(path, exif=exif)
 
 
 def save_idx(root):

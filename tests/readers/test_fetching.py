@@ -4,11 +4,13 @@ import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rampup import InputError, RunError
-from rampup.readers import fetching
+from rampup.readers import fetching, limits
 from rampup.readers.published import PUBLISHED, Download, Published
 
 RATINGS = b"1::2::3::4\n"
@@ -54,7 +56,7 @@ def test_a_download_is_unpacked_inside_the_cache_and_not_repeated(publish, cache
 
 @pytest.mark.parametrize("fault", ["published checksum", "is damaged", "not the published file"])
 def test_a_bad_download_leaves_nothing(publish, cache, monkeypatch, fault):
-    monkeypatch.setattr(fetching, "MAX_BYTES", 1000)
+    monkeypatch.setattr(limits, "IN_MEMORY_BYTES", 1000)
     archive = publish({"ratings.dat": b"0" * (2000 if fault == "not the published file" else 5)})
     if fault == "is damaged":
         archive.write_bytes(archive.read_bytes()[:50])
@@ -76,3 +78,15 @@ def test_the_real_files_pass_their_checksums_and_serve_as_data(mirror, real_data
     done = rampup_command("train", "ncf", "--data", "ml-1m", "--dry-run")
     assert "GroupLens" in done.stderr
     assert "6,040 users, 3,706 items" in done.stdout
+
+
+def test_a_full_disk_is_not_laid_to_the_network(publish, monkeypatch):
+    publish({"ratings.dat": RATINGS + np.random.default_rng(0).bytes(2**16)})
+    path_open = Path.open
+
+    def on_full_disk(path, *arguments, **options):
+        return path_open(Path("/dev/full") if path.name == "toy.zip" else path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", on_full_disk)
+    with pytest.raises(RunError, match="No space left on device"):
+        fetching.fetch("toy", print)

@@ -6,19 +6,18 @@ import os
 import shutil
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 from rampup.errors import InputError, RunError, unknown
+from rampup.readers import limits
 from rampup.readers.cache import cached, making_folder
 from rampup.readers.published import PUBLISHED, Download
 
 Progress = Callable[[str, int, int | None], None]  # a file's name, the bytes so far, and the bytes in all
-
-MAX_BYTES = 2 * 2**30  # of one download, packed or unpacked
 
 _TIMEOUT_SECONDS = 15
 _CHUNK_BYTES = 2**18
@@ -44,26 +43,33 @@ def fetch(name: str, progress: Progress) -> Path:
 
 
 def _download(name: str, path: Path, progress: Progress) -> None:
+    with path.open("wb") as file:
+        for chunk, total in _received(name, path.name):
+            file.write(chunk)
+            _within_limit(path, max(file.tell(), total or 0))
+            progress(path.name, file.tell(), total)
+
+
+def _received(name: str, file: str) -> Iterator[tuple[bytes, int | None]]:
+    """Each chunk, and the bytes in all. Only the network's errors arise here, and not a full disk's."""
     mirror = os.environ.get("RAMPUP_MIRROR")
     if (mirror and not mirror.startswith(("http://", "https://", "file://"))) or "@" in (mirror or ""):
         raise InputError("RAMPUP_MIRROR must start with https://, http:// or file://, and hold no password.")
-    address = (f"{mirror.rstrip('/')}/{name}/" if mirror else PUBLISHED[name].address) + path.name
-    with path.open("wb") as file:
-        try:
-            with urlopen(address, timeout=_TIMEOUT_SECONDS) as response:
-                total = int(response.headers.get("Content-Length") or 0) or None
-                while chunk := response.read(_CHUNK_BYTES):
-                    file.write(chunk)
-                    _within_limit(path, max(file.tell(), total or 0))
-                    progress(path.name, file.tell(), total)
-            if file.tell() < (total or 0):
-                raise ConnectionError("the connection closed early")
-        except (OSError, HTTPException) as error:
-            raise InputError(
-                f"Cannot download {path.name} from {urlsplit(address).hostname or mirror} "
-                f"({getattr(error, 'reason', error)}). On a machine that has a network, run `rampup data fetch "
-                f"{name}`, and copy the folder that it names to {cached(name)}, unless the machines share it."
-            ) from None
+    address = (f"{mirror.rstrip('/')}/{name}/" if mirror else PUBLISHED[name].address) + file
+    try:
+        with urlopen(address, timeout=_TIMEOUT_SECONDS) as response:
+            received, total = 0, int(response.headers.get("Content-Length") or 0)
+            while chunk := response.read(_CHUNK_BYTES):
+                received += len(chunk)
+                yield chunk, total or None
+        if received < total:
+            raise ConnectionError("the connection closed early")
+    except (OSError, HTTPException) as error:
+        raise InputError(
+            f"Cannot download {file} from {urlsplit(address).hostname or mirror} "
+            f"({getattr(error, 'reason', error)}). On a machine that has a network, run `rampup data fetch "
+            f"{name}`, and copy the folder that it names to {cached(name)}, unless the machines share it."
+        ) from None
 
 
 def _unpack(packed: Path, folder: Path) -> None:
@@ -86,8 +92,8 @@ def _unpack(packed: Path, folder: Path) -> None:
 
 
 def _within_limit(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise RunError(f"{path.name} is over {MAX_BYTES // 2**30} GiB, so it is not the published file.")
+    if size > limits.IN_MEMORY_BYTES:
+        raise RunError(f"{path.name} is over {limits.IN_MEMORY_BYTES >> 30} GiB, so it is not the published file.")
 
 
 def _verify(path: Path, download: Download) -> None:

@@ -14,6 +14,7 @@ from rampup.errors import InputError
 from rampup.extras import require
 from rampup.readers.images.decoding import Pixels, decode, find_pictures
 from rampup.readers.images.images import Images
+from rampup.readers.images.levels import Levels
 from rampup.readers.images.reading import read_images
 from rampup.readers.splits import sizes_text, with_held_out
 from rampup.recipe import Recipe
@@ -63,7 +64,7 @@ def _classifier(
             arguments |= tiny
         recipe = _recipe(published, size, pretrained)
         count, view = synthetic_rows(data, rows, size, recipe), _Views(side, augment)
-        classes, members = _real(data, view, recipe) if data else _synthetic(side, count, recipe)
+        classes, levels, members = _real(data, view, recipe) if data else _synthetic(side, count, recipe)
 
         def build() -> Any:
             return timm.create_model(**arguments, num_classes=len(classes)).to(memory_format=torch.channels_last)
@@ -82,13 +83,14 @@ def _classifier(
             return {"file": batch["file"], "class": best, "classes": names, "probabilities": chances}
 
         resize = f"the shorter side to side / {_CROP_SHARE}, then the centre" if augment else "stretched to a square"
-        files = pictures.preprocessing_file(resize, side, usual.mean, usual.std) | {"classes.json": json.dumps(classes)}
+        files = pictures.preprocessing_file(resize, side, levels, usual.mean, usual.std)
+        files["classes.json"] = json.dumps(classes)
         return Workload(
             model=build,
             loss=loss,
             metrics=lambda model, batch: accuracies(logits(model, batch), batch["label"]),
             predict=predict,
-            open_rows=lambda path: path and _unlabelled(path, view),
+            open_rows=lambda path: path and _unlabelled(path, view, levels),
             export_files=lambda: files,
             **members,
         )
@@ -131,40 +133,42 @@ class _Views:
 
     def __call__(self, pixels: Pixels, training: bool) -> Tensor:
         view: Tensor = (self._training if training else self._scoring)(torch.from_numpy(pixels).permute(2, 0, 1))
-        return (view[:3] if len(view) > 2 else view[:1].expand(3, -1, -1)).permute(1, 2, 0)
+        return view.expand(3, -1, -1).permute(1, 2, 0)
 
 
-def _real(data: Path, view: _Views, recipe: Recipe) -> tuple[list[str], dict[str, Any]]:
+def _real(data: Path, view: _Views, recipe: Recipe) -> tuple[list[str], Levels | None, dict[str, Any]]:
     images = read_images(data)
     parts = with_held_out({split: len(each) for split, each in images.items()}, data)
     if len(classes := list(images["train"].classes)) < 2:
         raise InputError(f"{data} has one class, {classes[0]!r}. Give the folder that holds a folder for each class.")
 
     def read(some: Images, training: bool, row: int) -> dict[str, Any]:
-        return {"image": view(some.pixels(row), training), "label": some.labels[row], "file": some.where(row)}
+        if (channels := (pixels := some.pixels(row)).shape[-1]) not in (1, 3):
+            raise InputError(f"{some.where(row)} has {channels} channels. Save it with 1 for grey or 3 for colour.")
+        return {"image": view(pixels, training), "label": some.labels[row], "file": some.where(row)}
 
     sources = {}
     for split, (origin, rows) in parts.items():
         identity = (classes, images[origin].labels.tobytes())
         sources[split] = Decoded(partial(read, images[origin], split == "train"), rows, identity)
-    label = f"{data.name}, {len(classes):,} classes: {sizes_text(parts)}"
-    if strays := [path for each in images.values() for path in each.strays]:
-        label += f"; {len(strays):,} other file(s) passed over, such as {strays[0].parent.name}/{strays[0].name}"
-    return classes, on_data(label, sources, recipe)
+    label = "; ".join([f"{data.name}, {len(classes):,} classes: {sizes_text(parts)}", *images["train"].remarks()])
+    return classes, images["train"].levels, on_data(label, sources, recipe)
 
 
-def _synthetic(side: int, count: int, recipe: Recipe) -> tuple[list[str], dict[str, Any]]:
+def _synthetic(side: int, count: int, recipe: Recipe) -> tuple[list[str], Levels | None, dict[str, Any]]:
     pixels = pictures.random_pixels(side)
 
     def read(row: int) -> dict[str, Any]:
         return {"image": pixels[row % len(pixels)], "label": row % _IMAGENET_CLASSES, "file": "synthetic"}
 
     source = Decoded(read, range(count))
-    return list(map(str, range(_IMAGENET_CLASSES))), on_synthetic(f"images of {side} x {side}", source, recipe)
+    return list(map(str, range(_IMAGENET_CLASSES))), None, on_synthetic(f"images of {side} x {side}", source, recipe)
 
 
-def _unlabelled(path: Path, view: _Views) -> Decoded:
+def _unlabelled(path: Path, view: _Views, levels: Levels | None) -> Decoded:
     files = find_pictures(path)
-    return Decoded(
-        lambda n: {"image": view(decode(files[n], files[n]), False), "file": str(files[n])}, range(len(files))
-    )
+
+    def read(row: int) -> dict[str, Any]:
+        return {"image": view(decode(files[row], files[row], levels=levels), False), "file": str(files[row])}
+
+    return Decoded(read, range(len(files)))

@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from rampup.readers.images.levels import Levels
+
 Colour = tuple[float, ...]
 
 MEAN, SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet
@@ -29,6 +31,10 @@ def random_pixels(side: int) -> Tensor:
     return torch.randint(256, (16, side, side, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
-def preprocessing_file(resize: str, side: int, mean: Colour = MEAN, spread: Colour = SPREAD) -> dict[str, str]:
+def preprocessing_file(
+    resize: str, side: int, levels: Levels | None, mean: Colour = MEAN, spread: Colour = SPREAD
+) -> dict[str, str]:
     about = {"colours": "RGB, from 0 to 1", "resize": resize, "side": side, "mean": mean, "std": spread}
+    if levels:
+        about["images of over 8 bits"] = levels._asdict()
     return {"preprocessing.json": json.dumps(about, indent=2) + "\n"}

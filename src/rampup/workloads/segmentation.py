@@ -132,7 +132,7 @@ def _real(data: Path, found: Masked, patch: tuple[int, ...], recipe: Recipe) -> 
     values = first_few(found.values.tolist())
     about = f"{data.name}, {found.dims}-D, mask values {values}"
     label = f"{about}: {sizes_text(parts)}; {repeats} patch(es) of each an epoch"
-    return on_data(label, sources, recipe)
+    return on_data("; ".join([label, *found.remarks]), sources, recipe)
 
 
 def _random_patch(image: Tensor, mask: Tensor, patch: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError
 from rampup.errors import InputError
 from rampup.extras import require
 from rampup.readers.images.decoding import Pixels
-from rampup.readers.images.images import Images, labelled
+from rampup.readers.images.images import Images, channels_last, labelled
 from rampup.readers.protobuf import message_class
 
 _TensorProtos = message_class(
@@ -48,7 +49,7 @@ def read_lmdb(folder: Path) -> Images:
 
     def stored(row: int) -> Pixels | bytes:
         with _opened(*stamp, os.getpid()).begin() as reading:
-            return _image(_tensors(reading.get(keys[row]))[0])
+            return _image(_tensors(reading.get(keys[row]))[0], folder)
 
     return labelled(stored, np.array([label for _, label in found]), lambda row: f"Image {row:,} of {folder}")
 
@@ -85,12 +86,17 @@ def _after_the_image(message: memoryview) -> memoryview:
     raise DecodeError
 
 
-def _image(tensor: Any) -> Pixels | bytes:
+def _image(tensor: Any, folder: Path) -> Pixels | bytes:
     if tensor.strings or len(tensor.dims) < 2:  # an image file's content
         return bytes(tensor.strings[0] if tensor.strings else tensor.bytes)
-    return np.atleast_3d(np.frombuffer(tensor.bytes, np.uint8).reshape(tensor.dims).copy())
+    if len(tensor.bytes) != prod(tensor.dims):
+        raise _unreadable(folder, "its raw images are not bytes of the size that they state")
+    pixels = np.atleast_3d(np.frombuffer(tensor.bytes, np.uint8).reshape(tensor.dims).copy())
+    return channels_last(pixels[None]).squeeze(0)
 
 
 def _label(tensor: Any) -> float:
-    label: float = (tensor.floats or tensor.int32s or tensor.int64s)[0]
-    return label
+    labels: list[float] = tensor.floats or tensor.int32s or tensor.int64s
+    if len(labels) > 1:
+        raise ValueError("an image has several labels")
+    return labels[0]

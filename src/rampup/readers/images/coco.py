@@ -1,19 +1,26 @@
 """Images with boxes and masks, from COCO's JSON."""
 
+import dataclasses
 import json
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
+from math import dist, inf
+from os.path import relpath
 from pathlib import Path
 from typing import Any
 
 from rampup.errors import InputError
 from rampup.loader.paths import is_hidden
-from rampup.readers.images.decoding import Pixels, decode
+from rampup.readers import limits
+from rampup.readers.images.decoding import Pixels, decode, deep_range, is_clutter, is_picture, passed_over
+from rampup.readers.images.levels import Levels, find_levels
+from rampup.readers.images.turns import Size, drawn_as_stored, turn_remarks, turned_sizes
 from rampup.readers.logs.entries import Entry
-from rampup.readers.splits import by_split
+from rampup.readers.splits import by_split, split_folder, split_of
 
-MAX_BYTES = 2**31  # of a file. A guess at what can be parsed in memory.
-
+_OVERHANG = 0.03  # of a side, by which a box drawn by hand may pass the image's edge. A guess.
+_CHUNK_BYTES = 2**20
 _FAULTS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
@@ -29,52 +36,80 @@ class Thing:
 @dataclass(frozen=True, slots=True)
 class Photo:
     path: Path
-    size: tuple[int, int] | None  # height and width, if the file gives them
+    size: Size | None  # if the file gives it
     things: list[Thing]
+    upright: bool = True  # It was annotated with its EXIF turn, if it has one.
 
-    def pixels(self) -> Pixels:
-        """Decodes the image upright, unless its size shows that it was annotated as it is stored."""
-        for upright in (True, False):
-            if self.size in (None, (pixels := decode(self.path, self.path, upright=upright)).shape[:2]):
-                return pixels
-        raise InputError(
-            f"{self.path} has a height and width of {pixels.shape[:2]}, and its annotations are for {self.size}. "
-            "Correct one of them."
-        )
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def pixels(self, levels: Levels | None = None) -> Pixels:
+        pixels = decode(self.path, self.path, levels=levels, upright=self.upright)
+        if self.size not in (None, pixels.shape[:2]):
+            raise InputError(
+                f"{self.path} has a height and width of {pixels.shape[:2]}, and its annotations are for {self.size}. "
+                "Correct one of them."
+            )
+        return pixels
 
 
 @dataclass(frozen=True)
 class Coco:
     photos: dict[str, list[Photo]]  # by split
     categories: dict[int, str]  # names by id
+    levels: Levels | None
     remarks: list[str]
 
 
 def read_coco(path: Path, outlines: bool) -> Coco:
     """Reads one JSON file, or a folder with one for each split."""
-    contents = {file: _load(file) for file in ([path] if path.is_file() else _candidates(path))}
-    contents = {file: each for file, each in contents.items() if _is_coco(each)}
-    if not contents:
+    loaded = {file: _load(file) for file in ([path] if path.is_file() else _candidates(path))}
+    files = [file for file, content in loaded.items() if _is_coco(content)]
+    if not files:
         raise InputError(f"{path} holds no COCO JSON, which has images, annotations and categories. Check the path.")
-    files = by_split(contents, lambda file: str(file.relative_to(path)) if len(contents) > 1 else "train")
+    splits = _file_of_each_split(path, files)
     categories: dict[int, str] = {}
-    photos, remarks = {}, []
-    for split, (file, *others) in files.items():
-        if others:
-            raise InputError(f"{file} and {others[0]} are both for {split}. Give one file, or move one away.")
-        _add_categories(categories, file, contents[file])
+    for file in files:
+        _add_categories(categories, file, loaded[file])
     labels = {category: label for label, category in enumerate(sorted(categories))}
-    for split, (file,) in files.items():
+    photos, remarks = {}, []
+    for split, file in splits.items():
         try:
-            photos[split], dropped = _photos(file, contents.pop(file), labels, outlines)
+            photos[split], own_remarks = _photos(file, loaded.pop(file), labels, outlines)
         except _FAULTS as error:
             raise _malformed(file, error) from None
-        if dropped:
-            first = next(iter(dropped)).name
-            remarks.append(f"{dropped.total():,} box(es) of no area left out of {file.name}, the first in {first}")
+        remarks += own_remarks
     if "train" in photos:
-        _check_boxes(files["train"][0], photos["train"])
-    return Coco(photos, dict(sorted(categories.items())), remarks)
+        _check_boxes(splits["train"], photos["train"])
+    if list(photos) == ["train"]:
+        photos = _by_their_folders(photos["train"], splits["train"])
+    paths = [photo.path for each in photos.values() for photo in each]
+    levels = find_levels(paths, lambda path: deep_range(path, path))
+    return Coco(photos, dict(sorted(categories.items())), levels, remarks + passed_over([*_unlisted(paths), *loaded]))
+
+
+def _file_of_each_split(root: Path, files: list[Path]) -> dict[str, Path]:
+    if len(files) == 1:  # Whatever its own name, it is all the data.
+        return {split_folder(str(files[0].relative_to(root))) or "train": files[0]}
+    splits = by_split(files, lambda file: str(file.relative_to(root)))
+    for split, (file, *others) in splits.items():
+        if others:
+            raise InputError(f"{file} and {others[0]} are both for {split}. Give one file, or move one away.")
+    return {split: file for split, (file,) in splits.items()}
+
+
+def _by_their_folders(photos: list[Photo], file: Path) -> dict[str, list[Photo]]:
+    """One file may list the images of several splits' folders."""
+    folders = {photo.path: f"{relpath(photo.path.parent, file.parent)}/" for photo in photos}
+    splits = set(map(split_folder, folders.values()))
+    if len(splits) == 1 or splits.isdisjoint({"valid", "test"}):
+        return {"train": photos}
+    return by_split(photos, lambda photo: folders[photo.path])
+
+
+def _unlisted(listed: list[Path]) -> list[Path]:
+    beside = {file for folder in {path.parent for path in listed} for file in folder.iterdir()}
+    return sorted(file for file in beside.difference(listed) if is_picture(file) and not is_clutter(file.name))
 
 
 def _add_categories(known: dict[int, str], file: Path, content: Any) -> None:
@@ -96,19 +131,24 @@ def _check_boxes(file: Path, photos: list[Photo]) -> None:
 
 def _candidates(folder: Path) -> list[Path]:
     """Lists the JSON files: only the instances, if captions and key points lie beside them as in COCO itself."""
-    files = sorted([*folder.glob("[!.]*.json"), *folder.glob("*/[!.]*.json")])
-    files = [file for file in files if file.parent == folder or not is_hidden(file.parent.name)]
+    near = (file for depth in ("", "*/", "*/annotations/") for file in folder.glob(f"{depth}[!.]*"))
+    files = sorted(file for file in near if file.name.lower().endswith((".json", ".json.gz")))
+    files = [file for file in files if not any(map(is_hidden, file.parent.relative_to(folder).parts))]
     return [file for file in files if file.name.startswith("instances")] or files
 
 
 def _load(file: Path) -> Any:
-    if file.stat().st_size > MAX_BYTES:
-        raise InputError(f"{file} is over {MAX_BYTES >> 30} GiB, the limit for annotations. Use a part of it.")
+    with Entry.of(file).binary() as content:  # Measured first, since text can take four times the memory.
+        sizes = accumulate(map(len, iter(lambda: content.read(_CHUNK_BYTES), b"")))
+        if any(size > limits.IN_MEMORY_BYTES for size in sizes):
+            raise InputError(f"{file} is over {limits.IN_MEMORY_BYTES >> 30} GiB, the limit. Use a part of it.")
     try:
         with Entry.of(file).text() as text:
             return json.load(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{file}, line {error.lineno}: this is not JSON. If it was cut short, get it again.") from None
+    except (RecursionError, ValueError) as error:
+        raise _malformed(file, error) from None
 
 
 def _is_coco(content: Any) -> bool:
@@ -122,29 +162,97 @@ def _malformed(where: Path | str, error: Exception) -> InputError:
     return InputError(f"{where}: {problem}. Correct it to COCO's form.")
 
 
-def _photos(file: Path, content: Any, labels: dict[int, int], outlines: bool) -> tuple[list[Photo], Counter[Path]]:
-    names = [image["file_name"].replace("\\", "/") for image in content["images"]]
-    folder, dropped = _image_folder(file, names), Counter[Path]()
+def _photos(file: Path, content: Any, labels: dict[int, int], outlines: bool) -> tuple[list[Photo], list[str]]:
+    """Reads a file's images with their things, and remarks on what it changed."""
+    photos = _listed(file, content["images"])
+    for each in content["annotations"]:
+        where = f"{file}: annotation {each.get('id')}"
+        try:
+            if (photo := photos.get(_id(each["image_id"]))) is None:
+                raise InputError(
+                    f"{where} is of image {each['image_id']}, which is not listed. Add it, or remove this."
+                )
+            photo.things.append(_thing(each, photo, labels, outlines, where))
+        except _FAULTS as error:
+            raise _malformed(where, error) from None
+    framed, turns = _as_annotated(list(photos.values()))
+    changes: dict[str, list[Path]] = defaultdict(list)
+    inside = [dataclasses.replace(photo, things=_inside(photo, changes)) for photo in framed]
+    remarks = [f"{len(at):,} box(es) {how} {file.name}, the first in {at[0].name}" for how, at in changes.items()]
+    return inside, remarks + turns
+
+
+def _listed(file: Path, images: Any) -> dict[str, Photo]:
+    """The photos by id, as yet without things."""
+    names = [image["file_name"].replace("\\", "/") for image in images]
+    folder = _image_folder(file, names)
     photos: dict[str, Photo] = {}
-    for image, name in zip(content["images"], names, strict=True):
+    for image, name in zip(images, names, strict=True):
         size = (int(image["height"]), int(image["width"])) if image.get("height") and image.get("width") else None
         if not (folder / name).is_file():
             raise InputError(f"{file} names {folder / name}, which does not exist. Add it, or remove its entry.")
         if photos.setdefault(_id(image["id"]), photo := Photo(folder / name, size, [])) is not photo:
             raise InputError(f"{file} gives two images the id {image['id']}, one of them {name}. Number them anew.")
-    for each in content["annotations"]:
-        where = f"{file}: annotation {each.get('id')}"
-        try:
-            image_id = each["image_id"]
-            if (found := photos.get(_id(image_id))) is None:
-                raise InputError(f"{where} is of image {image_id}, which is not listed. Add it, or remove this.")
-            if thing := _thing(each, found, labels, outlines, where):
-                found.things.append(thing)
-            else:
-                dropped[found.path] += 1
-        except _FAULTS as error:
-            raise _malformed(where, error) from None
-    return list(photos.values()), dropped
+    return photos
+
+
+def _as_annotated(photos: list[Photo]) -> tuple[list[Photo], list[str]]:
+    """Gives each photo with an EXIF turn the way up and the size in which its things were drawn."""
+    turned = {photo.path: (photo, *sizes) for photo in photos if (sizes := turned_sizes(photo.path))}
+    evidence = {path: _fits_only_as_stored(*each) for path, each in turned.items()}
+    doubtful = [photo for photo, upright, stored in turned.values() if photo.things and photo.size == stored != upright]
+    if doubtful and set(evidence.values()) == {None}:
+        raise InputError(
+            f"{doubtful[0]} is listed with its size as stored, and its boxes also fit it as its EXIF tag turns it. If "
+            "they were drawn upright, swap its width and height. If not, remove the tag."
+        )
+    as_stored = drawn_as_stored(evidence)
+
+    def framed(photo: Photo) -> Photo:
+        if photo.path not in turned or photo.size not in (None, *(sizes := turned[photo.path][1:])):
+            return photo
+        upright = photo.path not in as_stored
+        return Photo(photo.path, sizes[0] if upright else sizes[1], photo.things, upright)
+
+    return list(map(framed, photos)), turn_remarks(turned, as_stored)
+
+
+def _fits_only_as_stored(photo: Photo, upright: Size, stored: Size) -> bool | None:
+    """It is False if the photo was annotated upright, and None if nothing tells.
+
+    A listed size as stored tells nothing, since converters read it from the file without the turn.
+    """
+    fits_upright, fits_stored = (all(_fits(thing, size) for thing in photo.things) for size in (upright, stored))
+    if photo.size == upright != stored:
+        if fits_stored and not fits_upright:
+            raise InputError(
+                f"{photo} is listed with its size as its EXIF tag turns it, but its boxes fit it only as it is stored. "
+                "Correct the boxes, or swap its width and height."
+            )
+        return False
+    return None if fits_upright == fits_stored else fits_stored
+
+
+def _fits(thing: Thing, size: Size) -> bool:
+    if isinstance(thing.outline, dict) and tuple(thing.outline["size"]) != size:
+        return False
+    return max(thing.box[2] / size[1], thing.box[3] / size[0]) <= 1 + _OVERHANG
+
+
+def _inside(photo: Photo, changes: dict[str, list[Path]]) -> list[Thing]:
+    """Cuts the boxes to the photo, and leaves out those with no area. It notes both among the `changes`."""
+    things = []
+    height, width = photo.size or (inf, inf)
+    for thing in photo.things:
+        left, top, right, bottom = thing.box
+        box = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+        if not (box[2] > box[0] and box[3] > box[1]):
+            changes["of no area left out of"].append(photo.path)
+            continue
+        if dist(box, thing.box) > 1:  # More than rounding
+            changes["cut to the image in"].append(photo.path)
+        things.append(thing if box == thing.box else dataclasses.replace(thing, box=box))
+    return things
 
 
 def _id(given: Any) -> str:
@@ -152,22 +260,19 @@ def _id(given: Any) -> str:
     return str(given).removesuffix(".0") if isinstance(given, float) else str(given)
 
 
-def _thing(entry: Any, photo: Photo, labels: dict[int, int], outlines: bool, where: str) -> Thing | None:
-    """Reads one annotation. It is None if its box has no area within the image."""
+def _thing(entry: Any, photo: Photo, labels: dict[int, int], outlines: bool, where: str) -> Thing:
     if (label := labels.get(int(entry["category_id"]))) is None:
         raise InputError(f"{where} has category {entry['category_id']}, which is not listed. Add it.")
     bbox = entry["bbox"]
     if len(bbox or ()) != 4:
         raise InputError(f"{where}, of {photo.path.name}, has the bbox {json.dumps(bbox)}. Give it four numbers.")
     left, top, width, height = map(float, bbox)
-    bottom, right = photo.size or (top + height, left + width)
-    box = max(left, 0), max(top, 0), min(left + width, right), min(top + height, bottom)
-    if not (box[2] > box[0] and box[3] > box[1]):
-        return None
-    if outlines and not (outline := _outline(entry.get("segmentation"))):
+    box = (left, top, left + width, top + height)
+    outline = _outline(entry.get("segmentation")) if outlines else None
+    if outlines and not outline and width > 0 and height > 0:
         raise InputError(f"{where} has no segmentation, which masks are learnt from. For boxes alone, use ssd.")
     area = float(entry.get("area") or width * height)
-    return Thing(box, label, bool(int(entry.get("iscrowd") or 0)), area, outline if outlines else None)
+    return Thing(box, label, bool(int(entry.get("iscrowd") or 0)), area, outline)
 
 
 def _outline(given: Any) -> Any:
@@ -179,4 +284,6 @@ def _image_folder(file: Path, names: list[str]) -> Path:
     """Of the places where tools put the images, the one that has the most of the first few."""
     own = ("", "images", "data", *(f"{within}{file.stem.rpartition('_')[2]}" for within in ("", "images/")))
     folders = [parent / name for parent in (file.parent, file.parent.parent) for name in own]
+    if split := split_of(file.name):  # Its own folder comes first, since each split may have a 1.jpg.
+        folders.sort(key=lambda folder: split_of(folder.name) != split)
     return max(folders, key=lambda folder: sum((folder / name).is_file() for name in names[:20]))

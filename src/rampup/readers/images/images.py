@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rampup.errors import InputError
-from rampup.readers.images.decoding import Pixels, decode
+from rampup.readers.images.decoding import Pixels, decode, deep_range, is_grey, opened, passed_over
+from rampup.readers.images.levels import Levels, level_remarks
 
 MAX_DECODED_BYTES = 2**33
 
 _SAMPLE = 100
+_MOST_CLASSES = 2**20  # A guess: larger labels are ids.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +28,8 @@ class Images:
         labels: Places in `classes`.
         classes: The names of the classes.
         where: Says where a row is, for a message.
-        strays: Files among the images that are none, and were passed over.
+        strays: Files in the set's folder that were passed over.
+        levels: The values that become 0 and 255, if the set has images of over 8 bits.
     """
 
     stored: Callable[[int], Pixels | bytes]
@@ -35,6 +38,7 @@ class Images:
     where: Callable[[int], str]
     strays: Sequence[Path] = ()
     channels: int | None = None
+    levels: Levels | None = None
     decodes: bool = True
 
     def __len__(self) -> int:
@@ -45,9 +49,20 @@ class Images:
 
     def usual_channels(self) -> Literal[1, 3] | None:
         """By a sample of the files. Arrays stay as they are."""
-        if not isinstance(self.stored(0), bytes):
-            return None
-        return 3 if any(self.pixels(row).shape[-1] == 3 for row in range(0, len(self), len(self) // _SAMPLE + 1)) else 1
+        for row in range(0, len(self), len(self) // _SAMPLE + 1):
+            if not isinstance(stored := self.stored(row), bytes):
+                return None
+            with opened(stored, self.where(row)) as image:
+                if not is_grey(image):
+                    return 3
+        return 1
+
+    def remarks(self) -> list[str]:
+        """For a data label."""
+        return level_remarks(self.levels) + passed_over(self.strays)
+
+    def deep_range(self, row: int) -> tuple[Any, Any] | None:
+        return deep_range(stored, self.where(row)) if isinstance(stored := self.stored(row), bytes) else None
 
     def pixels(self, row: int) -> Pixels:
         """Upright as its EXIF tag says."""
@@ -55,7 +70,7 @@ class Images:
             if self.channels not in (None, stored.shape[-1]):
                 raise InputError(f"{self.where(row)} has {stored.shape[-1]} channel(s). Leave channels= out.")
             return stored.copy()
-        return decode(stored, self.where(row), self.channels)
+        return decode(stored, self.where(row), self.channels, self.levels)
 
     def arrays(self) -> dict[str, Any]:
         """All rows at once, for small images of one size."""
@@ -81,27 +96,31 @@ class Images:
 def in_memory(pixels: NDArray[Any], labels: NDArray[Any], where: str) -> Images:
     if labels.ndim == 2 and labels.shape[1] > 1 and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)  # one-hot
-    if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] not in (1, 3):
-        pixels = pixels.transpose(0, 2, 3, 1)
     if pixels.dtype != np.uint8 or pixels.ndim not in (3, 4):
         raise InputError(
-            f"{where} holds {pixels.dtype} of shape {pixels.shape}. Images are uint8, rows x height x width."
+            f"{where} holds {pixels.dtype} of shape {pixels.shape}. Save uint8 from 0 to 255, rows x height x width."
         )
     if labels.size != len(pixels):
         raise InputError(f"{where} has {len(pixels):,} images and {labels.size:,} labels. Are they of one set?")
-    pixels = pixels if pixels.ndim == 4 else pixels[..., None]
+    pixels = channels_last(pixels) if pixels.ndim == 4 else pixels[..., None]
     return labelled(pixels.__getitem__, labels.reshape(-1), lambda row: f"Image {row:,} of {where}")
+
+
+def channels_last(images: Pixels) -> Pixels:
+    is_channels_first = images.shape[1] in (1, 3) and images.shape[3] not in (1, 3)
+    return images.transpose(0, 2, 3, 1) if is_channels_first else images
 
 
 def labelled(stored: Callable[[int], Pixels | bytes], labels: NDArray[Any], where: Callable[[int], str]) -> Images:
     """Whole numbers are the classes' places as they are. Names are numbered in order."""
     if not len(labels):
         raise InputError(f"{where(0)} does not exist, since there are no images. Check what wrote the data.")
-    if labels.dtype.kind in "OUS":
+    if labels.dtype.kind not in "biuf":
         names, numbers = np.unique(labels.astype(str), return_inverse=True)
+        if not names[0].strip():
+            raise InputError(f"{where(int(numbers.argmin()))} has an empty label. Give it one, or remove it.")
         return Images(stored, numbers.astype(np.int64), names.tolist(), where)
-    if len(bad := np.flatnonzero(~((labels >= 0) & (labels < 2**24) & (labels == labels // 1)))):
-        raise InputError(
-            f"{where(int(bad[0]))} has the label {labels[bad[0]]}. Labels are whole numbers from 0, or names."
-        )
+    is_valid = (labels >= 0) & (labels < _MOST_CLASSES) & (labels == labels // 1)
+    if not is_valid[bad := int(is_valid.argmin())]:
+        raise InputError(f"{where(bad)} has the label {labels[bad]}. Number the classes from 0, or name them.")
     return Images(stored, labels.astype(np.int64), list(map(str, range(int(labels.max()) + 1))), where)

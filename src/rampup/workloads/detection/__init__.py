@@ -72,7 +72,8 @@ def _workload(
         raise InputError("There are no pretrained weights for size=tiny. Leave one of the two out.")
     recipe = (_TINY if size == "tiny" else recipe).replace(warmup=0.05, decay="cosine", workers=pictures.WORKERS)
     count = synthetic_rows(data, rows, size, recipe)
-    categories, members = photos.real(data, detector, recipe) if data else photos.synthetic(detector, count, recipe)
+    coco, members = photos.real(data, detector, recipe) if data else photos.synthetic(detector, count, recipe)
+    categories, levels = coco.categories, coco.levels
     resize = "stretched to a square" if detector.stretches else "the longer side to side, padded below and right"
     classes = json.dumps([{"id": number, "name": name} for number, name in categories.items()])
     return Workload(
@@ -82,7 +83,7 @@ def _workload(
         metrics=lambda model, batch: scoring.metrics(detector, model, batch, ("map",)),
         final_metrics=lambda model, batch: scoring.metrics(detector, model, batch, ("map50", "map75")),
         predict=lambda model, batch: scoring.predictions(detector, categories, model, batch),
-        open_rows=lambda path: path and photos.unlabelled(path, detector),
-        export_files=lambda: pictures.preprocessing_file(resize, detector.side) | {"classes.json": classes},
+        open_rows=lambda path: path and photos.unlabelled(path, detector, levels),
+        export_files=lambda: pictures.preprocessing_file(resize, detector.side, levels) | {"classes.json": classes},
         **members,
     )

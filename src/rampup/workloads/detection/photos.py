@@ -13,8 +13,9 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from rampup.errors import InputError
-from rampup.readers.images.coco import Photo, Thing, read_coco
+from rampup.readers.images.coco import Coco, Photo, Thing, read_coco
 from rampup.readers.images.decoding import find_pictures
+from rampup.readers.images.levels import Levels, level_remarks
 from rampup.readers.splits import sizes_text, with_held_out
 from rampup.recipe import Recipe
 from rampup.workloads import pictures
@@ -59,27 +60,27 @@ def collate(rows: list[dict[str, Any]]) -> Batch:
     return {"image": torch.stack(images), "targets": targets, "frames": Frames(frames)}
 
 
-def real(data: Path, detector: Detector, recipe: Recipe) -> tuple[dict[int, str], dict[str, Any]]:
+def real(data: Path, detector: Detector, recipe: Recipe) -> tuple[Coco, dict[str, Any]]:
     coco = read_coco(data, detector.masks)
     parts = with_held_out({split: len(photos) for split, photos in coco.photos.items()}, data)
     sources = {
         split: Decoded(
-            partial(_read, coco.photos[origin], detector, split == "train"),
+            partial(_read, coco.photos[origin], detector, coco.levels, split == "train"),
             rows,
             (coco.categories, [(photo.path.name, len(photo.things)) for photo in coco.photos[origin]]),
         )
         for split, (origin, rows) in parts.items()
     }
-    label = "; ".join([f"{data.name}, {len(coco.categories):,} categories: {sizes_text(parts)}", *coco.remarks])
-    return coco.categories, on_data(label, sources, recipe)
+    about = f"{data.name}, {len(coco.categories):,} categories: {sizes_text(parts)}"
+    return coco, on_data("; ".join([about, *level_remarks(coco.levels), *coco.remarks]), sources, recipe)
 
 
-def unlabelled(path: Path, detector: Detector) -> Decoded:
+def unlabelled(path: Path, detector: Detector, levels: Levels | None) -> Decoded:
     photos = [Photo(file, None, []) for file in find_pictures(path)]
-    return Decoded(partial(_read, photos, detector, False), range(len(photos)))
+    return Decoded(partial(_read, photos, detector, levels, False), range(len(photos)))
 
 
-def synthetic(detector: Detector, count: int, recipe: Recipe) -> tuple[dict[int, str], dict[str, Any]]:
+def synthetic(detector: Detector, count: int, recipe: Recipe) -> tuple[Coco, dict[str, Any]]:
     side, pixels = detector.side, pictures.random_pixels(detector.side)
     frame = Frame(Photo(Path("synthetic"), None, []), (side, side), (side, side))
 
@@ -94,7 +95,8 @@ def synthetic(detector: Detector, count: int, recipe: Recipe) -> tuple[dict[int,
         return {"image": pixels[row % len(pixels)], "target": target, "frame": frame}
 
     categories = {number: str(number) for number in range(1, detector.coco_categories + 1)}
-    return categories, on_synthetic(f"images of {side} x {side} with boxes", Decoded(read, range(count)), recipe)
+    members = on_synthetic(f"images of {side} x {side} with boxes", Decoded(read, range(count)), recipe)
+    return Coco({}, categories, None, []), members
 
 
 def outline_runs(thing: Thing, size: tuple[int, int], where: Path) -> dict[str, Any]:
@@ -109,9 +111,9 @@ def outline_runs(thing: Thing, size: tuple[int, int], where: Path) -> dict[str, 
         raise InputError(f"A segmentation of {where} is not valid: {error}. Correct it.") from None
 
 
-def _read(photos: list[Photo], detector: Detector, training: bool, row: int) -> dict[str, Any]:
+def _read(photos: list[Photo], detector: Detector, levels: Levels | None, training: bool, row: int) -> dict[str, Any]:
     photo, side = photos[row], detector.side
-    image = torch.from_numpy(photo.pixels()).permute(2, 0, 1)
+    image = torch.from_numpy(photo.pixels(levels)).permute(2, 0, 1)
     height, width = size = image.shape[1], image.shape[2]
     scaled = (side, side) if detector.stretches else _fitted(height, width, side)
     things = [thing for thing in photo.things if not thing.crowd] if training else []

@@ -10,6 +10,7 @@ from rampup.errors import InputError
 from rampup.loader.randomness import RowRandom, hashes, key
 from rampup.readers.images.decoding import decode, find_pictures
 from rampup.readers.images.images import Images, in_memory
+from rampup.readers.images.levels import Levels
 from rampup.readers.images.reading import read_images
 
 _VALID_SHARE = 12  # One row in so many, which of MNIST is 5,000.
@@ -41,7 +42,8 @@ def load_digits(data: Path | None) -> Digits:
     sizes = {split: len(splits[split]["label"]) for split in ("train", "valid", "test") if split in splits}
     counts = ", ".join(f"{size:,} {split}" for split, size in sizes.items())
     label = f"{origin}, {classes} classes of {' x '.join(map(str, shape))} images: {counts}"
-    unlabelled = partial(_unlabelled, shape)
+    label = "; ".join([label, *images["train"].remarks()])
+    unlabelled = partial(_unlabelled, shape, images["train"].levels)
     members = {"transform": _scaled, "open_rows": unlabelled, "data_label": label, "eval_batch_size": 500}
     return Digits(splits | members, shape, classes)
 
@@ -62,10 +64,10 @@ def _scaled(batch: dict[str, Any], rng: RowRandom, training: bool) -> dict[str, 
     return batch | {"image": batch["image"] * np.float32(1 / 255)}
 
 
-def _unlabelled(shape: tuple[int, ...], path: Path | None) -> dict[str, Any] | None:
+def _unlabelled(shape: tuple[int, ...], levels: Levels | None, path: Path | None) -> dict[str, Any] | None:
     if path is None:
         return None
-    images = {file: decode(file, file, shape[2]) for file in find_pictures(path)}
+    images = {file: decode(file, file, shape[2], levels) for file in find_pictures(path)}
     for file, pixels in images.items():
         if pixels.shape != shape:
             raise InputError(f"{file} is {pixels.shape}, and the model was trained on {shape}. Resize it.")
