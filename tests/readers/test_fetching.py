@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from rampup import InputError, RunError
+from rampup.api.data import locate
 from rampup.readers import fetching, limits
 from rampup.readers.published import PUBLISHED, Download, Published
+from rampup.report.live import Display
 
 RATINGS = b"1::2::3::4\n"
 
@@ -48,7 +50,7 @@ def test_a_download_is_unpacked_inside_the_cache_and_not_repeated(publish, cache
     for _ in range(2):
         assert fetching.fetch("toy", lambda *call: calls.append(call)) == cache / "toy"
     assert calls == [("toy.zip", archive.stat().st_size, archive.stat().st_size)]
-    assert sorted(path for path in cache.parent.rglob("*") if path.is_file()) == [
+    assert sorted(path for path in cache.parent.rglob("[!.]*") if path.is_file()) == [
         cache / "toy" / "escape",
         cache / "toy" / "ratings.dat",
     ]
@@ -65,6 +67,24 @@ def test_a_bad_download_leaves_nothing(publish, cache, monkeypatch, fault):
     assert list(cache.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "movies.dat").unlink(),
+        lambda folder: (folder / "ratings.dat").write_bytes(RATINGS[:4]),
+        lambda folder: (folder / ".sizes.json").write_bytes(b""),
+        lambda folder: [path.unlink() for path in folder.iterdir()],
+    ],
+)
+def test_a_half_purged_set_is_fetched_again_around_the_users_own_files(publish, damage):
+    publish(members := {"ratings.dat": RATINGS, "movies.dat": b"1::Up"})
+    damage(folder := fetching.fetch("toy", print))
+    (folder / "notes").write_bytes(b"mine")
+    assert locate("toy", Display()) == str(folder)
+    assert {path.name: path.read_bytes() for path in folder.glob("[!.]*")} == members | {"notes": b"mine"}
+    assert fetching.is_fetched("toy")
+
+
 def test_offline_it_says_what_to_run_elsewhere():
     with pytest.raises(InputError, match="has a network, run `rampup data fetch ml-1m`"):
         fetching.fetch("ml-1m", print)
@@ -72,7 +92,7 @@ def test_offline_it_says_what_to_run_elsewhere():
 
 def test_the_real_files_pass_their_checksums_and_serve_as_data(mirror, real_data, rampup_command):
     shutil.copytree(real_data / "mnist", mirror / "mnist")
-    assert len(list(fetching.fetch("mnist", lambda *_: None).iterdir())) == 4
+    assert len(list(fetching.fetch("mnist", lambda *_: None).glob("[!.]*"))) == 4
     (mirror / "ml-1m").mkdir()
     shutil.copy(real_data / "ml-1m.zip", mirror / "ml-1m")
     done = rampup_command("train", "ncf", "--data", "ml-1m", "--dry-run")

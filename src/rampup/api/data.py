@@ -33,7 +33,7 @@ def locate(data: str | Path, display: Display) -> str:
     if str(data) and (path.exists() or next(glob.iglob(str(path), recursive=True), None)):  # noqa: PTH207
         return str(path.absolute())
     if str(data) in PUBLISHED:
-        return str(cached(str(data)) if cached(str(data)).exists() else fetch(str(data), display)["path"])
+        return str(cached(str(data)) if fetching.is_fetched(str(data)) else fetch(str(data), display)["path"])
     raise InputError(
         f"The data {str(data)!r} does not exist (looked from {Path.cwd()}). Check the path, or name a published data "
         f"set: {', '.join(PUBLISHED)}."

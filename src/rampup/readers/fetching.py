@@ -2,11 +2,13 @@
 
 import gzip
 import hashlib
+import json
 import os
 import shutil
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
@@ -19,27 +21,56 @@ from rampup.readers.published import PUBLISHED, Download
 
 Progress = Callable[[str, int, int | None], None]  # a file's name, the bytes so far, and the bytes in all
 
+_LISTING = ".sizes.json"
 _TIMEOUT_SECONDS = 15
 _CHUNK_BYTES = 2**18
 
 
 def fetch(name: str, progress: Progress) -> Path:
-    """The folder of the unpacked files. It appears only once all of them have passed their checks."""
+    """The folder of the unpacked files. They appear only once all of them have passed their checks."""
     if name not in PUBLISHED:
         raise unknown("data set", name, PUBLISHED)
     folder = cached(name)
-    with making_folder(folder) as partial:
-        if partial is None:
-            return folder
-        for download in PUBLISHED[name].downloads:
-            packed = partial.with_name(download.name)
-            _download(name, packed, progress)
-            if download.content is None:
-                _verify(packed, download)
-            _unpack(packed, partial)
-            if download.content is not None:
-                _verify(partial / download.content, download)
+    if is_fetched(name):
+        return folder
+    target = folder / ".again" if folder.exists() else folder  # It is mended in place, as it may hold a user's files.
+    with making_folder(target) as partial:
+        if partial:
+            _fill(partial, name, progress)
+    if target != folder:
+        with suppress(FileNotFoundError):  # Another process is moving them.
+            for file in list(target.iterdir()):
+                file.replace(folder / file.name)
+            target.rmdir()
     return folder
+
+
+def is_fetched(name: str) -> bool:
+    """Whether the cache has every file at its full size. A set that was put there by hand need only have the data."""
+    sizes = _sizes(folder := cached(name))
+    try:
+        return bool(json.loads((folder / _LISTING).read_bytes()).items() <= sizes.items())
+    except FileNotFoundError:
+        needed = [download for download in PUBLISHED[name].downloads if download.content]
+        return bool(sizes) and all(sizes.get(each.content or "") or sizes.get(each.name) for each in needed)
+    except (OSError, ValueError):
+        return False
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.glob("[!.]*")}
+
+
+def _fill(folder: Path, name: str, progress: Progress) -> None:
+    for download in PUBLISHED[name].downloads:
+        packed = folder.with_name(download.name)
+        _download(name, packed, progress)
+        if download.content is None:
+            _verify(packed, download)
+        _unpack(packed, folder)
+        if download.content is not None:
+            _verify(folder / download.content, download)
+    (folder / _LISTING).write_text(json.dumps(_sizes(folder)))
 
 
 def _download(name: str, path: Path, progress: Progress) -> None:

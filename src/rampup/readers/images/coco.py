@@ -115,7 +115,7 @@ def _unlisted(listed: list[Path]) -> list[Path]:
 def _add_categories(known: dict[int, str], file: Path, content: Any) -> None:
     try:
         for each in content["categories"]:
-            number, name = int(each["id"]), str(each.get("name", each["id"]))
+            number, name = int(each["id"]), str(each.get("name") or each["id"])
             if (earlier := known.setdefault(number, name)) != name:
                 raise InputError(f"{file} calls category {each['id']} {name!r}, after {earlier!r}. Give it one name.")
     except _FAULTS as error:
@@ -146,7 +146,7 @@ def _load(file: Path) -> Any:
         with Entry.of(file).text() as text:
             return json.load(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{file}, line {error.lineno}: this is not JSON. If it was cut short, get it again.") from None
+        raise InputError(f"{file}, line {error.lineno}: this is not JSON ({error.msg}). Correct it.") from None
     except (RecursionError, ValueError) as error:
         raise _malformed(file, error) from None
 
@@ -188,7 +188,10 @@ def _listed(file: Path, images: Any) -> dict[str, Photo]:
     folder = _image_folder(file, names)
     photos: dict[str, Photo] = {}
     for image, name in zip(images, names, strict=True):
-        size = (int(image["height"]), int(image["width"])) if image.get("height") and image.get("width") else None
+        try:
+            size = (int(image["height"]), int(image["width"])) if image.get("height") and image.get("width") else None
+        except _FAULTS as error:
+            raise _malformed(f"{file}: the size of {name}", error) from None
         if not (folder / name).is_file():
             raise InputError(f"{file} names {folder / name}, which does not exist. Add it, or remove its entry.")
         if photos.setdefault(_id(image["id"]), photo := Photo(folder / name, size, [])) is not photo:
@@ -277,7 +280,9 @@ def _thing(entry: Any, photo: Photo, labels: dict[int, int], outlines: bool, whe
 
 def _outline(given: Any) -> Any:
     """Drops the polygons of under three corners."""
-    return [polygon for polygon in given if len(polygon) >= 6] if isinstance(given, list) else given
+    if not isinstance(given, list):
+        return given
+    return [list(map(float, polygon)) for polygon in given if len(polygon) >= 6]
 
 
 def _image_folder(file: Path, names: list[str]) -> Path:

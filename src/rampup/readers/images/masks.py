@@ -79,27 +79,31 @@ def find_images(path: Path) -> list[Path]:
     return [each.path for each in find_files([path], lambda file: bool(ending(file)), "images or volumes", is_clutter)]
 
 
-def _masks_by_image(root: Path, files: list[Path]) -> dict[Path, Path]:
-    """The two of a pair have the same path, but for the folder that says which is which."""
+def _by_kind(root: Path, files: list[Path]) -> tuple[dict[str, Path], dict[str, Path]]:
+    """The images and the masks, each by its path without the folder that says which it is."""
     found: dict[str | None, dict[str, Path]] = {"image": {}, "mask": {}}
     for path in filter(ending, files):
         folders = list(path.parent.relative_to(root).parts)
         kinds = [match.lastgroup if (match := _FOLDER.fullmatch(name.lower())) else None for name in folders]
-        if not any(kinds) or (folders and is_hidden(folders[0])):
+        if not any(kinds) or is_hidden(folders[0]):
             continue
         innermost = max(place for place, kind in enumerate(kinds) if kind)
         del folders[innermost]
         name = "/".join([*folders, _MASK_WORD.sub("", path.name[: -len(ending(path))])])
         if (other := found[kinds[innermost]].setdefault(name, path)) != path:
             raise InputError(f"{other} and {path} have the same name. Keep one.")
-    images, masks = found["image"], found["mask"]
+    return found["image"], found["mask"]
+
+
+def _masks_by_image(root: Path, files: list[Path]) -> dict[Path, Path]:
+    images, masks = _by_kind(root, files)
     if not (images and masks):
         raise InputError(
             f"{root} needs a folder of images and one of masks, such as images/ and masks/. Check the path."
         )
     if images.keys() != masks.keys() and all(name.endswith("_0000") for name in images):  # nnU-Net's channel
         images = {name.removesuffix("_0000"): path for name, path in images.items()}
-    for alone in sorted(images.keys() ^ masks.keys()):
+    if alone := min(images.keys() ^ masks.keys(), default=None):
         path, lacking = (images[alone], "mask") if alone in images else (masks[alone], "image")
         raise InputError(f"{path} has no {lacking} of the same name. Add one, or remove it.")
     return {path: masks[name] for name, path in images.items()}

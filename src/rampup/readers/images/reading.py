@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -64,49 +63,59 @@ def _folder(root: Path) -> Splits:
     files = [each.path for each in find_files([root], lambda _: True, "files", is_clutter)]
     files = [file for file in files if is_picture(file) or not any(map(is_hidden, file.relative_to(root).parts))]
     splits, used = _likeliest_form(root, files)
-    strays = [file for file in files if file not in used and not _COMPANIONS.search(file.name)]
+    strays = [file for file in sorted(set(files).difference(used)) if not _COMPANIONS.search(file.name)]
     return {split: dataclasses.replace(each, strays=strays) for split, each in splits.items()}
 
 
-def _likeliest_form(root: Path, files: list[Path]) -> tuple[Splits, set[Path]]:
+def _likeliest_form(root: Path, files: list[Path]) -> tuple[Splits, list[Path]]:
     """Tries each form in turn, the least ambiguous first. It also gives the files that it used."""
-
-    def inner_path(file: Path) -> str:
-        return str(file.relative_to(root))
-
     if idx_files := list(filter(_is_idx, files)):
-        depth = min(len(file.parts) for file in idx_files)  # Kaggle has a second copy in a folder of each file's name.
-        distinct = {str(file).removesuffix(".gz"): file for file in idx_files if len(file.parts) == depth}
-        return _one_for_each_split(list(distinct.values()), inner_path), set(idx_files)
+        return _one_for_each_split(root, _without_copies(idx_files)), idx_files
     if databases := [file for file in files if file.name == "data.mdb"]:
-        return _one_for_each_split(databases, inner_path), set(databases)
+        return _one_for_each_split(root, databases), databases
     pictures = list(filter(is_picture, files))
     in_folders = [picture for picture in pictures if picture.parent != root]
-    tables = list(filter(is_parquet, files))
     archives = [file for file in files if file.suffix.lower() == ".npz"]
-    if in_folders and len(archives) <= len(SPLITS) and any(archive.parent == root for archive in archives):
-        raise InputError(
-            f"Either {archives[0]} or folders such as {in_folders[0].parent} could be the images. Give that file's "
-            "path, or move one of them away."
-        )
-    if len(archives) == 1 and not in_folders and split_of(inner_path(archives[0])) in (None, "train"):
-        return read_npz(archives[0]), set(archives)
-    if len(archives) > len(in_folders):
-        return _one_for_each_split(archives, inner_path), set(archives)
-    if len(tables) > len(in_folders):
-        return {split: read_parquet(each) for split, each in by_split(tables, inner_path).items()}, set(tables)
+    if splits := _archives(root, archives, in_folders):
+        return splits, archives
+    if len(tables := list(filter(is_parquet, files))) > len(in_folders):
+        return {split: read_parquet(each) for split, each in _by_split(root, tables).items()}, tables
     if not pictures:
         raise InputError(f"{root} holds no images in any known form. Check the path.")
     return _class_folders(root, pictures)
+
+
+def _by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
+    return by_split(files, lambda file: str(file.relative_to(root)))
+
+
+def _without_copies(files: list[Path]) -> list[Path]:
+    """IDX files often lie beside their gzipped copies, and at Kaggle above further copies in folders."""
+    depth = min(len(file.parts) for file in files)
+    return list({str(file).removesuffix(".gz"): file for file in files if len(file.parts) == depth}.values())
+
+
+def _archives(root: Path, archives: list[Path], pictures: list[Path]) -> Splits:
+    """Reads one `.npz`, or one for each split, unless there are folders of pictures instead."""
+    if pictures and len(archives) <= len(SPLITS) and any(archive.parent == root for archive in archives):
+        raise InputError(
+            f"Either {archives[0]} or folders such as {pictures[0].parent} could be the images. Give that file's "
+            "path, or move one of them away."
+        )
+    if len(archives) <= len(pictures):
+        return {}
+    if len(archives) == 1 and split_of(str(archives[0].relative_to(root))) in (None, "train"):
+        return read_npz(archives[0])
+    return _one_for_each_split(root, archives)
 
 
 def _is_idx(path: Path) -> bool:
     return bool(re.search(r"images.idx3", path.name.lower()))
 
 
-def _one_for_each_split(files: list[Path], inner_path: Callable[[Path], str]) -> Splits:
+def _one_for_each_split(root: Path, files: list[Path]) -> Splits:
     splits = {}
-    for split, (file, *others) in by_split(files, inner_path).items():
+    for split, (file, *others) in _by_split(root, files).items():
         if others:
             raise InputError(f"{file} and {others[0]} are both for {split}. Give one, or move one away.")
         splits[split], *more = _file(file).values()
@@ -115,16 +124,16 @@ def _one_for_each_split(files: list[Path], inner_path: Callable[[Path], str]) ->
     return splits
 
 
-def _class_folders(root: Path, pictures: list[Path]) -> tuple[Splits, set[Path]]:
+def _class_folders(root: Path, pictures: list[Path]) -> tuple[Splits, list[Path]]:
     def images(files: list[Path], classes: dict[Path, str]) -> Images:
         labels = np.array([classes[file.parent] for file in files])
         return labelled(lambda row: files[row].read_bytes(), labels, lambda row: str(files[row]))
 
-    splits, used = {}, set()
+    splits, used = {}, []
     for split, classes in classes_by_split(root, dict.fromkeys(each.parent for each in pictures)).items():
         files = [picture for picture in pictures if picture.parent in classes]
         splits[split] = images(files, classes)
-        used.update(files)
+        used += files
     return splits, used
 
 
