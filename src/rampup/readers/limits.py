@@ -1,8 +1,9 @@
-"""The sizes past which every reader refuses a file. docs/data.md states them."""
+"""The sizes past which every reader refuses a file. docs/data.md states them, and the loader has that of columns."""
 
 LINE_BYTES = 2**24  # A whole book on one line of JSON takes a quarter of this.
 UNPACKED_RATIO = 200  # Tables and images pack 3 to 30 times, and a file of one repeated byte about 1,000 times.
 UNPACKED_FREELY_BYTES = 2**28  # Up to this size any ratio is allowed.
-IN_MEMORY_BYTES = 2**30  # of a file that is read whole, such as text, annotations or IDX
+IN_MEMORY_BYTES = 2**31  # of a file that is read whole, such as text, annotations or IDX
+IMAGE_SET_BYTES = 2**33  # of a split's images, where they are held in memory. A guess.
 COLUMNS = 10_000
-PIXELS = 2**28  # of one image or volume. A phone's largest photo has 200 million.
+PIXELS = 2**29  # of one image or volume: a scan of 2,048 slices of 512 x 512

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rampup.errors import InputError
 from rampup.loader.paths import find_files
 from rampup.readers.entries import Entry
-from rampup.readers.splits import by_split
+from rampup.readers.splits import files_by_split
 from rampup.text import UNDECODED, encoding_problem
 
 _PACKED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
@@ -79,9 +79,7 @@ def _files(path: Path, endings: Sequence[str] | None) -> list[Path]:
 
 
 def _by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
-    if len(files) == 1:
-        return {"train": files}
-    return by_split(files, lambda file: str(file.relative_to(root.absolute())) if root.is_dir() else file.name)
+    return files_by_split(files, lambda file: str(file.relative_to(root.absolute())) if root.is_dir() else file.name)
 
 
 def _bare(file: Path) -> str:

@@ -52,19 +52,19 @@ def known_names(names: Sequence[str], wanted: Sequence[str | None]) -> int:
 
 
 def names_of(head: Head) -> list[str]:
-    stored = len(head.rows[0]) if head.rows else 0
+    stored = len(head.names) - len(head.keys)
     if head.has_header:
         return head.names
     if stored not in (39, 40):
         raise InputError(f"{head.entry} has {stored} column(s) and no header. Criteo's have 40. Add a header.")
-    return [*_CRITEO[-stored:], *head.names[stored:]]
+    return [*_CRITEO[-stored:], *head.keys]
 
 
 def choose_layout(head: Head, options: ClickOptions) -> ClickColumns:
     """By the options; or else by Criteo's names; or else, in Parquet, floats are continuous and the rest categories."""
     names = names_of(head)
     label, time = _label(head, names, options), _time(head, names, options)
-    others = [name for name in names if name not in (label, "", *time)]  # pandas leaves its index unnamed.
+    others = [name for name in names if name not in (label, *time, *head.keys, "")]  # pandas' index has no name.
     continuous, categorical = _listed(options.continuous), _listed(options.categorical)
     if not (continuous or categorical):
         continuous, categorical = _usual_inputs(head, others)
@@ -114,8 +114,7 @@ def _label(head: Head, names: list[str], options: ClickOptions) -> str:
 def _time(head: Head, names: list[str], options: ClickOptions) -> list[str]:
     def holds_times(place: int) -> bool:
         values = [row[place] for row in head.rows if place < len(row) and row[place].strip()]
-        is_key = bool(head.rows) and place >= len(head.rows[0])  # of the file's partition
-        return is_key or "timestamp" in names[place].lower() or any(map(_TIME_VALUE.search, values))
+        return names[place] in head.keys or "timestamp" in names[place].lower() or any(map(_TIME_VALUE.search, values))
 
     if options.time_column:
         given = options.time_column

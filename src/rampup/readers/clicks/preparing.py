@@ -14,7 +14,7 @@ from rampup.readers.cache import cache_entry, content_digest
 from rampup.readers.clicks.columns import ClickColumns, ClickOptions, choose_layout, columns_of, known_names, names_of
 from rampup.readers.entries import Entry
 from rampup.readers.options import TableOptions
-from rampup.readers.splits import SPLITS, by_split, to_hold_out, too_few_rows
+from rampup.readers.splits import SPLITS, files_by_split, to_hold_out, too_few_rows
 from rampup.readers.tables.files import find_entries
 from rampup.readers.tables.raw import Column, Head, Raw
 from rampup.readers.tables.sql import CELLS_AT_ONCE, Database, copy_to, database, from_file
@@ -41,7 +41,7 @@ class Clicks:
 
 def prepare_clicks(path: Path, options: ClickOptions) -> Clicks:
     entries = _entries(path)
-    splits = by_split(entries, lambda entry: entry.inner_path) if len(entries) > 1 else {"train": entries}
+    splits = files_by_split(entries, lambda entry: entry.inner_path)
     to_hold_out(splits, path)
     split_of = {entry: split for split in SPLITS for entry in splits.get(split, ())}
 

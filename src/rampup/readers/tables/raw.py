@@ -25,13 +25,14 @@ class Column(NamedTuple):
 
 
 class Head(NamedTuple):
-    """What there is to choose a file's columns by. Its partition's keys come last."""
+    """What there is to choose a file's columns by."""
 
     entry: Entry
     names: list[str]
     rows: Sequence[Sequence[str]]  # the first ones
     has_header: bool = True
     floats: set[str] | None = None  # the names of such columns, if the file has types
+    keys: Sequence[str] = ()  # of its partition. They are the last of the names, and in none of the rows.
 
 
 Choose = Callable[[Head], Mapping[str, Column]]  # by role. A file for which it gives none is passed over.

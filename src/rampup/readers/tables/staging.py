@@ -60,7 +60,7 @@ class Staging:
         if len(head.names) > COLUMNS:
             raise too_wide(self.entry)
         keys = [name for name in self.partition if name not in head.names]
-        whole = head._replace(names=[*head.names, *keys])
+        whole = head._replace(names=[*head.names, *keys], keys=keys)
         columns, files = self.choose(whole), self.raw.files
         if not columns:
             return {}
