@@ -11,7 +11,7 @@ RUNS = {
     "clickstream, fast": (*CLICKSTREAM, "--recipe", "fast"),
     "clickstream, fast, GRU": (*CLICKSTREAM, "--recipe", "fast", "--set", "model=gru"),
     "clickstream, fast, masked": (*CLICKSTREAM, "--recipe", "fast", "--set", "training=masked"),
-    "yoochoose-sample": ("--data", data("yoochoose-sample")),
+    "yoochoose-sample": ("--data", data("yoochoose-sample"), "--set", "pool_splits=true"),
 }
 
 

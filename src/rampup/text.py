@@ -9,7 +9,7 @@ from rampup.errors import InputError
 
 UNDECODED = "\ufdd0"  # Stands for bytes that do not fit the encoding. Unicode keeps it out of real text.
 
-codecs.register_error("rampup", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("rampup", lambda error: (UNDECODED, error.end))
 
 
 def as_text(file: io.BufferedReader, encoding: str | None = None, newline: str | None = None) -> io.TextIOWrapper:

@@ -1,9 +1,15 @@
+import itertools
 import json
+import os
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
+from rampup.api import data
 from rampup.loader.parquet.files import ParquetFiles
 from rampup.readers import shuffling
 
@@ -63,3 +69,26 @@ def test_raw_and_prepared_data_train_alike(tmp_path, quick_command):
     )
     assert raw["metrics"] == prepared["metrics"]
     assert "1 row(s) dropped: 1 no user" in raw["data_label"]
+
+
+@pytest.mark.parametrize("renames", range(5))
+def test_a_prepare_that_was_cut_off_can_be_repeated(tmp_path, renames):
+    (tmp_path / "log.csv").write_text("user,item\n1,2\n")
+    (out := tmp_path / "out").mkdir()
+    prepare = partial(data.prepare, [str(tmp_path / "log.csv")], {}, shuffle=False, seed=0)
+    prepare(out=None)
+    if not (child := os.fork()):
+        rename, counted = Path.rename, itertools.count()
+        Path.rename = lambda *paths: os._exit(0) if next(counted) == renames else rename(*paths)
+        try:
+            prepare(out=out)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert prepare(out=out)["rows"] == 1
+    assert {path.name for path in out.iterdir()} == {
+        "_items.parquet",
+        "_users.parquet",
+        "_prepared.json",
+        "interactions.parquet",
+    }

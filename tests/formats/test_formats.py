@@ -80,3 +80,15 @@ def test_a_sweep_has_nothing_left_to_do(stored, quick_command):
     done = quick_command("bench", "--out", "sweep", "--json")
     assert "0 attempt(s) left" in done.stderr
     assert [run["metrics"] for run in json.loads(done.stdout)["runs"]] == [run["metrics"] for run in before]
+
+
+def test_a_run_on_clicks_in_format_1_keeps_its_even_split(train, quick_command, tmp_path):
+    rows = (f"{n % 2},{n},s{n // 4},2024-01-01 10:{n:02}:00" for n in range(60))
+    (tmp_path / "ads.csv").write_text("\n".join(["label,I1,C1,time", *rows]))
+    asked = {"data": tmp_path / "ads.csv", "size": "tiny", "categorical": "C1", "batch_size": 8}
+    run = train("=dlrm", out=tmp_path / "run", **asked, time_column="none", max_steps=2)
+    spec = json.loads((run.path / "spec.json").read_text())
+    del spec["options"]["time_column"]
+    (run.path / "spec.json").write_text(json.dumps(spec | {"format": 1}))
+    assert quick_command("predict", "run", "--data", "ads.csv").returncode == 0
+    assert "spread evenly" in train("=dlrm", out=run.path, **asked)["data_label"]

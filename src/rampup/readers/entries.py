@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rampup.errors import InputError
 from rampup.loader.paths import Found
-from rampup.readers.limits import IN_MEMORY_BYTES, LINE_BYTES, UNPACKED_FREELY_BYTES, UNPACKED_RATIO
+from rampup.readers import limits
 from rampup.text import as_text
 
 _BLOCK = 2**20
@@ -74,22 +74,25 @@ class Entry(NamedTuple):
         line = 1
         with self.text(encoding, newline) as source:
             while block := source.read(_BLOCK):
-                rest = "" if any_length else source.readline(LINE_BYTES)
+                rest = "" if any_length else source.readline(limits.LINE_BYTES)
                 line += block.count("\n")
                 if "\0" in block:
-                    raise InputError(f"{self} is not text, Parquet or a known archive. Unpack it, or save it as UTF-8.")
-                if len((block.rpartition("\n")[2] + rest).encode()) > LINE_BYTES:
-                    raise InputError(f"{self}, line {line}: it is over {LINE_BYTES >> 20} MiB, the limit. Break it up.")
+                    raise InputError(f"{self} has NUL bytes, so it is not text. Unpack it, or save it as UTF-8.")
+                if len((block.rpartition("\n")[2] + rest).encode()) > limits.LINE_BYTES:
+                    raise InputError(
+                        f"{self}, line {line}: it is over {limits.LINE_BYTES >> 20} MiB, the limit. Break it up."
+                    )
                 line += 1
                 yield block + rest
 
     def require_fits_in_memory(self) -> None:
         """Measures the unpacked size without keeping the bytes."""
         with self.binary() as file:
-            for _ in range(IN_MEMORY_BYTES // _BLOCK):
-                file.read(_BLOCK)
-            if file.read(1):
-                raise InputError(f"{self} holds over {IN_MEMORY_BYTES >> 30} GiB, the limit. Use a part of it.")
+            size = 0
+            while block := file.read(_BLOCK):
+                size += len(block)
+                if size > limits.IN_MEMORY_BYTES:
+                    raise InputError(f"{self} is over {limits.IN_MEMORY_BYTES >> 30} GiB, the limit. Use a part of it.")
 
     def beside(self, name: str) -> "Entry | None":
         """The entry of that name in the same folder."""
@@ -113,10 +116,13 @@ class _Limited(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         content = self._file.read(min(len(buffer), _BLOCK))
         self._unpacked += len(content)
-        if self._unpacked > UNPACKED_FREELY_BYTES and self._unpacked > UNPACKED_RATIO * self._packed_bytes():
+        if (
+            self._unpacked > limits.UNPACKED_FREELY_BYTES
+            and self._unpacked > limits.UNPACKED_RATIO * self._packed_bytes()
+        ):
             raise InputError(
-                f"{self._entry} unpacks to over {UNPACKED_RATIO} times its size, the limit. If that is as it should "
-                "be, unpack it yourself."
+                f"{self._entry} unpacks to over {limits.UNPACKED_RATIO} times its size, the limit. If that "
+                "is as it should be, unpack it yourself."
             )
         buffer[: len(content)] = content
         return len(content)

@@ -6,4 +6,4 @@ UNPACKED_FREELY_BYTES = 2**28  # Up to this size any ratio is allowed.
 IN_MEMORY_BYTES = 2**31  # of a file that is read whole, such as text, annotations or IDX
 IMAGE_SET_BYTES = 2**33  # of a split's images, where they are held in memory. A guess.
 COLUMNS = 10_000
-PIXELS = 2**29  # of one image or volume: a scan of 2,048 slices of 512 x 512
+PIXELS = 2**28  # of one image or volume. A phone's largest photo has 200 million.

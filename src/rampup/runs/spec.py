@@ -105,6 +105,8 @@ class RunSpec(Stored):
         if other.workload == OBJECT and split_reference(self.workload)[0]:  # The object may have come from that file.
             theirs["workload"] = ours["workload"]
         differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        if other.format == 1 and not split_reference(self.workload)[0]:
+            differing = [name for name in differing if name not in _GUESSED_IN_FORMAT_1]
         return ", ".join(f"{name}={theirs[name]}" if name in theirs else f"no {name}" for name in differing)
 
     def _asked(self) -> dict[str, Any]:
@@ -136,6 +138,8 @@ def _plain(value: Any) -> Any:
     except ValueError:
         return Path(value).name if Path(value).is_absolute() else REFERENCE.sub("***", value)
 
+
+_GUESSED_IN_FORMAT_1 = ("encoding", "decimal", "time_zones", "pool_splits")  # A resume may have to add these options.
 
 OBJECT = "<Workload object>"
 

@@ -254,7 +254,7 @@ def test_a_picture_past_the_limit_is_refused_by_its_header(tmp_path, side):
         read_images(tmp_path)
 
 
-@pytest.mark.parametrize(("rows", "message"), [(10, "holds more than the 7,840 bytes"), (2**31, "is over 1 GiB")])
+@pytest.mark.parametrize(("rows", "message"), [(10, "holds more than the 7,840 bytes"), (2**31, "is over 2 GiB")])
 def test_no_more_of_an_idx_file_is_unpacked_than_its_header_promises(tmp_path, rows, message):
     pictures.save_idx(tmp_path)
     header = gzip.compress(b"\0\0\x08\x03" + struct.pack(">III", rows, 28, 28))

@@ -300,11 +300,12 @@ def test_the_cache_may_have_any_name(tmp_path, monkeypatch, name):
     assert {path.name for path in tmp_path.iterdir()} == {name, "log.csv"}
 
 
-def test_a_test_file_is_pooled_only_if_it_is_listed(tmp_path):
+def test_a_test_file_is_pooled_only_if_that_is_asked_for(tmp_path):
     files = [save(tmp_path, text(), name) for name in ("train.csv", "test.csv")]
     for place in (tmp_path, tmp_path / "*.csv"):
         with pytest.raises(InputError, match=r"test\.csv is named as held out"):
             read(place)
+    assert read(tmp_path, pool_splits=True)[0] == CLEAN * 2
     assert Manifest.read(prepare(files, LogOptions()).manifest).rows == 80
 
 

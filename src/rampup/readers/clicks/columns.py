@@ -114,7 +114,7 @@ def _label(head: Head, names: list[str], options: ClickOptions) -> str:
 def _time(head: Head, names: list[str], options: ClickOptions) -> list[str]:
     def holds_times(place: int) -> bool:
         values = [row[place] for row in head.rows if place < len(row) and row[place].strip()]
-        return names[place] in head.keys or "timestamp" in names[place].lower() or any(map(_TIME_VALUE.search, values))
+        return names[place] in head.keys or any(map(_TIME_VALUE.search, values))
 
     if options.time_column:
         given = options.time_column
@@ -123,8 +123,7 @@ def _time(head: Head, names: list[str], options: ClickOptions) -> list[str]:
             if given.lower() == "none"
             else [names[each] for each in given_places("time", given, names, str(head.entry))]
         )
-    usual = usual_places("time", names, {}, str(head.entry))
-    if len(usual) == 3 or (usual and holds_times(usual[0])):
+    if usual := usual_places("time", names, {}, str(head.entry)):
         return [names[place] for place in usual]
     found = [name for place, name in enumerate(names) if _TIME_NAME.search(name) and holds_times(place)]
     if len(found) > 1:

@@ -84,7 +84,8 @@ def _content(entries: Sequence[Entry]) -> list[object]:
 
 def _read(db: Database, split_of: dict[Entry, str], options: ClickOptions, work: Path) -> tuple[Raw, ClickColumns]:
     """The first training file decides the layout."""
-    layouts, unlabelled = [], []
+    layouts: list[ClickColumns] = []
+    unlabelled = []
 
     def choose(head: Head) -> dict[str, Column]:
         if not layouts:

@@ -92,7 +92,8 @@ def read_parquet(paths: list[Path]) -> Images:
 def _check_size(paths: list[Path], unpacked_bytes: int) -> None:
     if unpacked_bytes > limits.IMAGE_SET_BYTES:
         raise InputError(
-            f"{paths[0]} has over {limits.IMAGE_SET_BYTES >> 30} GiB of images. Stream Parquet, and decode in a transform."
+            f"{paths[0]} has over {limits.IMAGE_SET_BYTES >> 30} GiB of images. Stream Parquet, and decode in a "
+            "transform."
         )
     packed_bytes = sum(path.stat().st_size for path in paths)
     if unpacked_bytes > max(limits.UNPACKED_FREELY_BYTES, limits.UNPACKED_RATIO * packed_bytes):

@@ -28,7 +28,8 @@ def prepare(places: Sequence[PathLike], options: LogOptions, spare: str | None =
             raise InputError(f"{places[0]} is prepared already, so {next(iter(changed))} does not apply. Leave it out.")
         return given
     entries = find_entries(places)
-    require_one_split(entries, places)
+    if not options.pool_splits:
+        require_one_split(entries, places)
     test = paper_split.test_entry(entries[0]) if len(entries) == 1 else None
     read = [*entries, test] if test else entries
     digests = {path: content_digest(path) for path in {entry.found.path for entry in read}}

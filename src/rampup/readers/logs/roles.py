@@ -43,6 +43,7 @@ class LogOptions(TableOptions):
     rating_column: str | None = None
     categorical: str | None = None  # side features, as in "brand,colour", or "auto" for the usual ones
     continuous: str | None = None
+    pool_splits: bool = False  # Files that are named for validation or test are part of the log.
 
     def column(self, role: str) -> str | None:
         given: str | None = getattr(self, f"{role}_column")

@@ -55,7 +55,7 @@ def require_one_split(entries: Sequence[Entry], places: Sequence[PathLike]) -> N
     if held_out and len(firsts) > 1 and len(entries) > len(places):
         raise InputError(
             f"{held_out} is named as held out, but its rows would be pooled with the others and trained on. Give the "
-            "training files alone. To pool them anyway, list each file to `rampup data prepare`."
+            "training files alone. If they are all one log, to be split anew by time, --set pool_splits=true."
         )
 
 

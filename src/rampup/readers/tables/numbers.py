@@ -26,7 +26,7 @@ def number_reading(raw: Raw, role: str, words_are_missing: bool) -> str:
     parts = range(1, len(raw.files[0].columns[role].places) + 1)
     with_commas = _decimal_commas(raw, role)
     has_comma = f"{[part in with_commas for part in parts]}[part]" if with_commas else "false"
-    missing = r"NOT regexp_matches(cell, '\pN')" if words_are_missing else f"lower(cell) IN {_MISSING}"
+    missing = r"NOT regexp_matches(cell, '^[^#]*\pN')" if words_are_missing else f"lower(cell) IN {_MISSING}"
     point, comma = "with_point(figures(cell))", "with_comma(figures(cell))"
     sign = rf"CASE WHEN regexp_matches(cell, '^\D*[({_MINUS}]|-$') THEN -1 ELSE 1 END"
     return f"""CASE

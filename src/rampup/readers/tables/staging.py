@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -114,14 +115,14 @@ class Staging:
         """DuckDB is given a plain copy in UTF-8."""
         options = self.raw.options
         with self.entry.text(options.encoding) as source:
-            start = "".join(source.read(2**12).split())
-        is_array = start.startswith("[{")
+            start = source.read(2**12)
+        is_array = bool(re.match(r"\s*\[\s*\{", start))
         blocks = self.entry.blocks(options.encoding, any_length=is_array)
         sample = next(blocks, "")
         if not sample.strip():
             return
         dialect, has_quotes, has_undecoded = None, '"' in sample, UNDECODED in sample
-        if not start.startswith(("{", "[{")):
+        if not is_array and not re.search(r'\A\s*\{|\n\{"', start):
             lines = list(islice(io.StringIO(sample), _SAMPLE_ROWS))
             dialect = sniff(self.raw.db, self.entry, lines, options, self.known, self.work)
             # DuckDB counts lines only if those before the rows hold no quotes.

@@ -31,7 +31,7 @@ _PROBLEMS = {
     "category": _ROUNDED,
     "number": _NOT_A_NUMBER,
     "number or word": _NOT_A_NUMBER,
-    "time": ("unreadable", "is not a time. If it is one, give its form with --set time_format=PATTERN."),
+    "time": ("unreadable", "is not a time. Give its form with --set time_format=PATTERN, or another time_column."),
     "label": ("unreadable", "is neither 0 nor 1."),
 }
 
