@@ -11,8 +11,8 @@ from rampup.readers.tables.sql import Database, literal
 
 _GROUPED = r"'[1-9]\d{0,2}([,. ]\d{3}){2,}'"
 _NUMBER = f"""CASE WHEN contains(cell, 'E+') THEN NULL  -- A spreadsheet has rounded it.
-    ELSE coalesce(TRY_CAST(replace(cell, ',', '.') AS DOUBLE), CASE WHEN regexp_full_match(cell, {_GROUPED})
-        THEN regexp_replace(cell, '[,. ]', '', 'g')::DOUBLE END) END"""
+    ELSE coalesce(TRY_CAST(cell AS DOUBLE), TRY_CAST(replace(cell, ',', '.') AS DOUBLE),
+        CASE WHEN regexp_full_match(cell, {_GROUPED}) THEN regexp_replace(cell, '[,. ]', '', 'g')::DOUBLE END) END"""
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1, "ns": 1e-3}
 _YEARS_1_TO_9999 = "BETWEEN -62135596800e6 AND 253402300799.9999e6"
 _ORDERS = {
