@@ -69,8 +69,8 @@ def test_the_commands_of_a_page_run(page, quick_command, tmp_path):
             if "prepare" in words:
                 shutil.rmtree(tmp_path / words[-1], ignore_errors=True)
             done = quick_command(*words[1:])
-            assert words[0] == "rampup", (words, done.stderr)
-            assert done.returncode == 0
+            assert words[0] == "rampup"
+            assert done.returncode == 0, (words, done.stderr)
 
 
 def ran(page, number, **names):

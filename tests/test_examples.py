@@ -63,6 +63,13 @@ def test_own_loops_in_jax_and_tensorflow_end_with_the_same_weights_on_any_device
     assert others == [pytest.approx(first, abs=2e-4)] * 2
 
 
+@pytest.mark.slow
+def test_the_own_loop_runs_under_plain_torchrun():
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    printed = subprocess.check_output([*command, "--nproc-per-node=2", EXAMPLES / "own_loop.py"], text=True)
+    assert printed.count("4,200 rows") == 2
+
+
 @pytest.mark.skipif("RAMPUP_TEST_HOROVOD" not in os.environ, reason="RAMPUP_TEST_HOROVOD names no Python with Horovod")
 def test_a_horovod_script_runs_unchanged(rampup_command):
     done = rampup_command("run", "--devices=2", "--", os.environ["RAMPUP_TEST_HOROVOD"], EXAMPLES / "horovod_script.py")

@@ -19,7 +19,11 @@ def without_extras(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("without_extras")
 @pytest.mark.parametrize(
     ("workload", "message"),
-    [("ssd", "'rampup[detection]'"), ("dlrm", "")],
+    [
+        *(pytest.param(f"mnist-{name}", f"'rampup[{name}]'", marks=pytest.mark.slow) for name in ("jax", "keras")),
+        ("ssd", "'rampup[detection]'"),
+        ("dlrm", ""),
+    ],
 )
 def test_a_workload_names_the_extra_that_it_lacks_and_the_others_work(rampup_command, workload, message):
     done = rampup_command("train", workload, "--dry-run", *["--set=size=tiny"] * (not message))

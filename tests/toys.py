@@ -328,6 +328,12 @@ def hungry_in_training(limit: int):
     return rampup.Workload(**vars(hungry(limit)) | {"valid": None, "test": None})
 
 
+def growing():
+    """Batch norm, over periods of which the first fits in one micro-batch."""
+    periods = {str(rows): lambda rows=rows: dict.fromkeys(("train", "test"), classes(rows, 0)) for rows in (4, 60)}
+    return rampup.Workload(**vars(mlp(normed=True)) | {"periods": periods, "valid": None})
+
+
 def by_day(days: int, signal_on: int = -1):
     def members(day):
         if day == signal_on:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -33,3 +35,17 @@ def test_a_run_that_has_the_whole_machine_shares_it_with_none(held, asked):
     assert not pool.has_free(asked)
     pool.give_back(held, ids)
     assert pool.has_free(asked)
+
+
+def test_work_still_starts_once_the_main_thread_has_ended():
+    script = """
+import threading
+from rampup.launch.executor import WHOLE_MACHINE, Executor
+
+def later():
+    threading.main_thread().join()
+    print(Executor().start(WHOLE_MACHINE, lambda ids: "done").result())
+
+threading.Thread(target=later).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "done\n"

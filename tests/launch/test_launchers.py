@@ -86,9 +86,12 @@ def test_ranks_with_different_seeds_are_refused_at_the_start(alone, toys_file, t
     assert list(tmp_path.iterdir()) == []
 
 
-def test_torch_finds_its_peers_by_the_variables_that_run_sets(under, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["torchrun", *(pytest.param(each, marks=pytest.mark.slow) for each in ("Open MPI", "MPICH"))]
+)
+def test_torch_finds_its_peers_by_the_variables_that_run_sets(under, name, tmp_path):
     (tmp_path / "script.py").write_text(ALL_REDUCE)
-    assert under("MPICH", "run", "--", "script.py").stdout.count("total 3") == 2
+    assert under(name, "run", "--", "script.py").stdout.count("total 3") == 2
 
 
 @pytest.mark.parametrize("launcher", [None, *LAUNCHERS])

@@ -42,7 +42,7 @@ def run_watched(
     """What it prints goes to `log`, but for any secret."""
     if cores:
         os.sched_setaffinity(0, cores)  # of this thread, which its children inherit
-    started, sampled_at, peak = time.monotonic(), -math.inf, 0
+    sampled_at, peak = -math.inf, 0
 
     def give_up() -> bool:
         nonlocal peak, sampled_at
@@ -56,6 +56,7 @@ def run_watched(
     with subprocess.Popen(guarding, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as guard:
         assert guard.stdin is not None
         pipe = guard.stdin.fileno()
+        # The command gives the guard its id before it runs. That write takes no lock, so it is safe beside threads.
         process = subprocess.Popen(
             words,
             cwd=folder,
@@ -64,8 +65,9 @@ def run_watched(
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=lambda: os.write(pipe, b"%d\n" % os.getpid()),  # So it is guarded before it runs.
+            preexec_fn=lambda: os.write(pipe, b"%d\n" % os.getpid()),
         )
+        started = time.monotonic()
         copier = threading.Thread(target=_copy, args=(process.stdout, log), daemon=True)
         copier.start()
         (status,) = supervise([process], give_up=give_up, with_groups=True)

@@ -1,8 +1,9 @@
 """Starting runs on free devices: in this process, forked, or under `srun`."""
 
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -57,16 +58,20 @@ class Executor:
         Each has a thread of its own, since a thread keeps the cores that it was pinned to.
         """
         ids = self.pool.take(need)
+        future: Future[Outcome] = Future()
 
-        def run() -> Outcome:
+        def run() -> None:
             try:
-                return work(ids)
-            finally:
-                self.pool.give_back(need, ids)
+                try:
+                    outcome = work(ids)
+                finally:
+                    self.pool.give_back(need, ids)
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(outcome)
 
-        thread = ThreadPoolExecutor(max_workers=1)
-        future = thread.submit(run)
-        thread.shutdown(wait=False)
+        threading.Thread(target=run, daemon=True).start()  # A pool would take no work once the main thread has ended.
         return future
 
     def close(self) -> None:

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from rampup.disk import Tail
 from rampup.runs.folder import RunFolder
+from rampup.runs.tail import Tail
 from rampup.secrets import redacted
 from rampup.wording import amount, duration, score
 

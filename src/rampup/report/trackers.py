@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rampup.disk import Tail
 from rampup.extras import require
+from rampup.runs.tail import Tail
 
 
 class _Wandb:

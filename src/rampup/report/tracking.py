@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rampup.disk import Tail
 from rampup.errors import unknown
+from rampup.runs.tail import Tail
 
 TRACKERS = ("wandb", "tensorboard")
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rampup.disk import Tail
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Result
+from rampup.runs.tail import Tail
 from rampup.tuning.load import Load
 
 # All three are guesses.

@@ -29,8 +29,9 @@ def assert_as_in_torch(in_jax, in_torch):
             {"devices": 2, "micro_batch_size": 7, "strategy": "fsdp"},
         ),
         ({"lr": 0.03}, {"own": "adam"}),
+        pytest.param({"batch_size": 50}, {"devices": 3}, marks=pytest.mark.slow),
     ],
-    ids=["one device", "two devices", "sharded and accumulated", "own optimizer"],
+    ids=["one device", "two devices", "sharded and accumulated", "own optimizer", "three devices"],
 )
 def test_any_devices_give_the_weights_that_torch_gives_with_the_same_recipe(train, recipe, layout):
     assert_as_in_torch(train("jax:mlp", **recipe, **layout), train("mlp", rows=241, valid_rows=31, **recipe))

@@ -10,7 +10,7 @@ from torch import nn
 
 import rampup
 from rampup.engine.torch.labels import Call, label_places
-from rampup.engine.torch.untouched import untouched
+from rampup.engine.torch.temporary_changes import untouched
 
 TOKENS = np.random.default_rng(0).integers(7, size=(12, 4))
 

@@ -25,3 +25,8 @@ def test_periods_of_one_step_can_still_be_stopped(train, tmp_path):
 def test_patience_needs_validation_rows(train):
     with pytest.raises(InputError, match="no valid= rows"):
         train("by_day", days=2, patience=2)
+
+
+def test_a_small_first_period_does_not_let_batch_norm_be_cut(train):
+    with pytest.raises(InputError, match="batch_norm=local"):
+        train("growing", micro_batch_size=8)

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from rampup.engine.context import RunContext
-from rampup.engine.training.resume import open_trained
+from rampup.engine.tasks.trained_model import open_trained
 from rampup.errors import InputError, RunError
 from rampup.runs.files import write_text, writing
 from rampup.runs.results import Exported

@@ -12,7 +12,7 @@ from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import joined
 from rampup.engine.opening import framework_of
-from rampup.engine.training.resume import open_trained
+from rampup.engine.tasks.trained_model import open_trained
 from rampup.errors import InputError
 from rampup.faults.exceptions import blaming_the_workload
 from rampup.faults.heartbeat import EVALUATING

@@ -19,7 +19,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from rampup.engine.context import RunContext
 from rampup.engine.torch.graph import nodes_of
-from rampup.engine.torch.untouched import replaced
+from rampup.engine.torch.temporary_changes import replaced
 from rampup.errors import InputError
 
 _NATIVE, _FUNCTIONAL = torch.batch_norm, F.batch_norm

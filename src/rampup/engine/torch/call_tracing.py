@@ -13,7 +13,7 @@ from rampup.engine.torch.determinism import without_noise
 from rampup.engine.torch.labels import Call, Place, label_places, without
 from rampup.engine.torch.modes import in_eval_mode
 from rampup.engine.torch.staging import sample
-from rampup.engine.torch.untouched import untouched
+from rampup.engine.torch.temporary_changes import untouched
 from rampup.errors import InputError
 from rampup.loader.batch import Batch, TupleBatch
 from rampup.loader.feed import Feed

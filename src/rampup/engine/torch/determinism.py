@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rampup.engine.torch.batch_norm import batch_norm_by_row, batch_norm_frozen
 from rampup.engine.torch.fsdp import whole
-from rampup.engine.torch.untouched import replaced
+from rampup.engine.torch.temporary_changes import replaced
 
 # What a uniform and a normal draw become. Any values would do that leave no term of a loss at 0.
 _UNIFORM, _NORMAL = 0.75, 0.5

@@ -20,7 +20,7 @@ from rampup.engine.torch.backend import TorchBackend
 from rampup.engine.torch.call_tracing import named_leaves, outputs_by_row, plain_caller
 from rampup.engine.torch.labels import Call
 from rampup.engine.torch.staging import sample
-from rampup.engine.torch.untouched import untouched
+from rampup.engine.torch.temporary_changes import untouched
 from rampup.errors import InputError
 from rampup.extras import require
 from rampup.runs.files import write_text

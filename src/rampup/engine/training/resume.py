@@ -1,21 +1,18 @@
-"""Taking up a stored result, checkpoint or model, once it is known to be of the same work."""
+"""Taking up a stored result or checkpoint, once it is known to be of the same work."""
 
 import dataclasses
 import math
-from pathlib import Path
 from typing import Any
 
 from rampup.engine.backend import Backend, LossScale, State
 from rampup.engine.context import RunContext
 from rampup.engine.identity import identity_of
-from rampup.engine.opening import open_backend
-from rampup.engine.storage import load_tree, load_weights
+from rampup.engine.storage import load_tree
 from rampup.engine.training.checkpoints import RECORDS, in_this_period, newest_sound
 from rampup.engine.training.progress import Progress
 from rampup.errors import InputError
 from rampup.loader.lanes import Layout
 from rampup.recipe.schedule import count_steps
-from rampup.runs.folder import RunFolder
 from rampup.runs.identity import Identity, difference
 from rampup.runs.results import Result
 
@@ -55,24 +52,6 @@ def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | 
     if progress.curve and progress.direction not in (None, run.workload.direction_of(progress.quality_measure)):
         raise InputError(f"The run in {run.folder.path} kept its best weights by the other direction. Start it anew.")
     return run, progress
-
-
-def open_trained(run: RunContext) -> tuple[RunContext, Backend]:
-    """Builds the run's model and loads its weights. Its code must be as it was, and so must its data.
-
-    Ids, classes and vocabularies come from the training data.
-    """
-    trained = RunFolder(Path(run.spec.init_from or ""))
-    result = Result.read(trained.result)
-    run = run.after_periods(len(result.periods))
-    backend = open_backend(run)
-    if change := difference(result.identity.of_model(), identity_of(run, backend), run.spec.same_code):
-        raise InputError(
-            f"The weights in {trained.path} were trained for other work: {change}. Restore what they were trained "
-            "with. For new rows, use `rampup predict --data`."
-        )
-    backend.state.load_weights(load_weights(trained.model))
-    return run, backend
 
 
 def _load_state(state: State, saved: dict[str, Any]) -> None:

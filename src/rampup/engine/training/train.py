@@ -147,7 +147,7 @@ def _notes(run: RunContext, as_run: Recipe, progress: Progress) -> list[str]:
 
 def _result_of(training: Training, ending: Ending, resumed_from_step: int | None) -> Result:
     run, backend, progress = training.run, training.backend, training.progress
-    backend.tally()
+    backend.tally()  # It brings the count of skipped steps up to date.
     outcome: dict[str, Any]
     if ending in _COMPLETE:
         outcome = {"status": "completed", "stopped_by": ending, "metrics": final_scores(run, backend, progress)}
