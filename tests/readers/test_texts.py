@@ -18,7 +18,7 @@ def test_parallel_files_pair_up_however_they_were_saved(tmp_path, encoding, newl
     (tmp_path / "corpus.en").write_bytes(newline.join(ENGLISH).encode(encoding))
     (tmp_path / "corpus.de.gz").write_bytes(gzip.compress(newline.join([*GERMAN, "", ""]).encode()))
     (tmp_path / "README.txt").write_text("About")
-    assert read_pairs(tmp_path, None, None) == read_pairs(tmp_path / "corpus.en", None, None) == PAIRS
+    assert read_pairs(tmp_path, None, None)[:4] == read_pairs(tmp_path / "corpus.en", None, None)[:4] == PAIRS
     assert read_pairs(tmp_path, "de", None).sources == PAIRS[1]
 
 
@@ -26,20 +26,31 @@ def test_a_code_page_must_be_named(tmp_path):
     (tmp_path / "a.txt").write_text("Tee\nCafé\n", "cp1252")
     with pytest.raises(InputError, match="line 2 is not UTF-8"):
         read_texts(tmp_path, "text")
-    assert read_texts(tmp_path, "text", "cp1252") == {"train": ["Tee", "Café"]}
+    assert read_texts(tmp_path, "text", "cp1252")[0] == {"train": ["Tee", "Café"]}
+
+
+def test_each_file_is_read_once_or_counted_and_camel_case_names_a_split(tmp_path):
+    for name in ("newsTrain.txt", "newsTest.txt", "more.md"):
+        (tmp_path / name).write_text(name)
+    texts, (remark,) = read_texts(tmp_path, "text")
+    assert texts == {"train": ["newsTrain.txt"], "test": ["newsTest.txt"]}
+    assert remark.startswith("1 other file(s) passed over")
+    (tmp_path / "newsTest.txt.gz").write_bytes(gzip.compress(b"newsTest.txt"))
+    with pytest.raises(InputError, match="packed copy"):
+        read_texts(tmp_path, "text")
 
 
 def test_only_a_newline_ends_a_line_and_the_last_may_be_empty(tmp_path):
     for name, text in {"a.en.txt": "x\ry\nz\n\n", "a.de.txt": "u\nv\rw\nt\n", "dataset_info.json": "{\n}"}.items():
         (tmp_path / name).write_bytes(text.encode())
-    assert read_pairs(tmp_path, None, None) == ({"train": ["x\ry", "z"]}, {"train": ["u", "v\rw"]}, ("en", "de"), 1)
+    assert read_pairs(tmp_path, None, None)[:4] == ({"train": ["x\ry", "z"]}, {"train": ["u", "v\rw"]}, ("en", "de"), 1)
 
 
 def test_json_lines_give_the_same(tmp_path):
     records = [{"translation": {"de": de, "en": en}} for en, de in zip(ENGLISH, GERMAN, strict=True)]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(each, ensure_ascii=False) for each in records))
-    assert read_pairs(tmp_path, None, None) == PAIRS
-    assert read_texts(tmp_path, "en") == PAIRS[0]
+    assert read_pairs(tmp_path, None, None)[:4] == PAIRS
+    assert read_texts(tmp_path, "en") == (PAIRS[0], [])
 
 
 @pytest.mark.parametrize(

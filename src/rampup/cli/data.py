@@ -96,6 +96,8 @@ def _show_log(console: Console, found: dict[str, Any]) -> None:
             console.print(f"Dropped {count:,} row(s): {reason}.", style="yellow")
         for column, count in found["not_numbers"].items():
             console.print(f"{count:,} value(s) of {column} are not numbers, and became null.", style="yellow")
+        for remark in found["remarks"]:
+            console.print(f"{remark}.", style="yellow")
 
 
 def _show_prepared(console: Console, found: dict[str, Any]) -> None:

@@ -4,9 +4,10 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 
 from rampup.errors import InputError
-from rampup.loader.paths import Found
+from rampup.loader.paths import Found, PathLike, find_files
 from rampup.readers import limits
 from rampup.text import as_text
 
@@ -103,6 +104,24 @@ class Entry(NamedTuple):
         return self._replace(member=member) if zipfile.Path(self.found.path, member).exists() else None
 
 
+def require_no_copies(entries: Sequence[Entry]) -> None:
+    names = set(map(str, entries))
+    for name in sorted(names):
+        unpacked = re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", name.partition(".zip/")[0])
+        if unpacked != name and unpacked in names:
+            raise InputError(f"{name} looks like a packed copy of {unpacked}, whose rows it would repeat. Give one.")
+
+
+def passed_over(files: Sequence[Path]) -> list[str]:
+    """The remark for a data label that counts the files that were not used, if there are any."""
+    return [f"{len(files):,} other file(s) passed over, such as {file.parent.name}/{file.name}" for file in files[:1]]
+
+
+def other_files(places: Sequence[PathLike], used: Iterable[Path]) -> list[Path]:
+    everything = {each.path for each in find_files(places, lambda path: True, "files")}
+    return sorted(everything.difference(used))
+
+
 class _Limited(io.RawIOBase):
     """Refuses a file that swells far beyond what real data does."""
 
@@ -116,14 +135,7 @@ class _Limited(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         content = self._file.read(min(len(buffer), _BLOCK))
         self._unpacked += len(content)
-        if (
-            self._unpacked > limits.UNPACKED_FREELY_BYTES
-            and self._unpacked > limits.UNPACKED_RATIO * self._packed_bytes()
-        ):
-            raise InputError(
-                f"{self._entry} unpacks to over {limits.UNPACKED_RATIO} times its size, the limit. If that "
-                "is as it should be, unpack it yourself."
-            )
+        limits.require_usual_ratio(self._entry, self._unpacked, self._packed_bytes())
         buffer[: len(content)] = content
         return len(content)
 

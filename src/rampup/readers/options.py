@@ -18,6 +18,7 @@ class TableOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     encoding: str | None = None
+    separator: Annotated[str, Field(min_length=1, max_length=4)] | None = None
     header: bool | None = None
     quote: Literal["double", "backslash", "none"] | None = None  # how a quote is written inside a quoted value
     decimal: Literal["point", "comma"] | None = None

@@ -13,12 +13,13 @@ from rampup.loader.randomness import hashes, key
 
 Thing = TypeVar("Thing")
 
-SPLITS = {"train": "train(ing)?", "valid": "val(id(ation)?)?|dev|eval", "test": "test(ing)?|t10k"}
+SPLITS = {"train": "train(ing)?", "valid": "val(id(ation)?)?|dev|eval", "test": "test(ing|s)?|t10k"}
 
 _SPLIT = "|".join(f"(?P<{split}>{pattern})" for split, pattern in SPLITS.items())
 _FILLER = "(?:set|subset|split|data|dataset|images|files)"
 _OWN_NAME = re.compile(rf"{_FILLER}?[\W\d_]*(?:{_SPLIT})(?:[\W_]?{_FILLER})?[\W\d_]*")
 _MENTION = re.compile(rf"(?<![^\W_])(?:{_SPLIT}){_FILLER}?\d*(?![^\W_])")  # as a word of a longer name
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _HELD_SHARE, _MOST_HELD = 10, 5000
 
 
@@ -45,7 +46,7 @@ def split_of(path: str) -> str | None:
 
 def _mentioned(path: str) -> set[str | None]:
     """A folder such as `train_test` holds several splits and so tells nothing. Nor does a partition's key."""
-    names = [name.rpartition("=")[2] for name in path.lower().split("/")]
+    names = [name.rpartition("=")[2] for name in _CAMEL_HUMP.sub("_", path).lower().split("/")]
     *folders, file = [{match.lastgroup for match in _MENTION.finditer(name)} for name in names]
     return file.union(*(folder for folder in folders if len(folder) == 1))
 
@@ -55,7 +56,7 @@ def by_split(things: Iterable[Thing], name: Callable[[Thing], str]) -> dict[str,
     things = list(things)
     paths = list(map(name, things))
     # The words that all paths start with, such as ab_test/, tell none from another.
-    shared = re.sub(r"[^\W_]+$", "", commonprefix(paths))  # noqa: RUF071
+    shared = re.sub(r"[A-Z]?[^\W_A-Z]*$", "", commonprefix(paths))  # noqa: RUF071
     splits = [split_folder(path) or split_of(path.removeprefix(shared)) for path in paths]
     if not any(splits):
         splits = [split_of(path) if _mentioned(path) else "train" for path in paths]

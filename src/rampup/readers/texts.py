@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from rampup.errors import InputError
 from rampup.loader.paths import find_files
-from rampup.readers.entries import Entry
+from rampup.readers import limits
+from rampup.readers.entries import Entry, other_files, passed_over, require_no_copies
 from rampup.readers.splits import files_by_split
 from rampup.text import UNDECODED, encoding_problem
 
 _PACKED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 _JSON = ("jsonl", "ndjson", "json")
 _NOTES = re.compile(
-    r"(readme|licen[cs]e|changelog|notice)\b.*|(dataset_infos?|state)\.json|.*\.(md|py|sh|zip|tar|pdf|png|jpg|db|ini)",
+    r"readme\b.*|(licen[cs]e|changelog|notice)(\.\w+)?|(dataset_infos?|state)\.json|.*\.(md|py|sh|zip|tar|pdf|png|jpg|db|ini)",
     re.IGNORECASE,
 )
 _SOURCES = ("source", "src", "article", "document", "dialogue", "text", "input", "en")
@@ -28,15 +29,17 @@ class TextPairs(NamedTuple):
     targets: dict[str, list[str]]
     names: tuple[str, str]  # the files' endings, or the fields
     dropped: int  # for an empty side
+    remarks: list[str]  # on files that were not read
 
 
-def read_texts(path: Path, field: str, encoding: str | None = None) -> dict[str, list[str]]:
-    """By split, the lines that are not blank; or of JSON Lines, a field."""
-    files = _by_split(path, _files(path, ("txt", "text", "tokens", "raw", *_JSON)))
-    return {
+def read_texts(path: Path, field: str, encoding: str | None = None) -> tuple[dict[str, list[str]], list[str]]:
+    """By split, the lines that are not blank, or of JSON Lines a field; and remarks on files that were not read."""
+    files = _files(path, ("txt", "text", "tokens", "raw", *_JSON))
+    texts = {
         split: [text for file in each for text in read_rows(file, field, encoding) if text.strip()]
-        for split, each in files.items()
+        for split, each in _by_split(path, files).items()
     }
+    return texts, passed_over(other_files([path], files))
 
 
 def read_rows(file: Path, field: str, encoding: str | None) -> list[str]:
@@ -67,7 +70,8 @@ def read_pairs(path: Path, source: str | None, target: str | None, encoding: str
         kept = list(filter(all, pairs))
         sources[split], targets[split] = [left for left, _ in kept], [right for _, right in kept]
         dropped += len(pairs) - len(kept)
-    return TextPairs(sources, targets, names, dropped)
+    used = [file for file in files if file in parts or _ending(file) in names]
+    return TextPairs(sources, targets, names, dropped, passed_over(other_files([path], used)))
 
 
 def _files(path: Path, endings: Sequence[str] | None) -> list[Path]:
@@ -75,7 +79,9 @@ def _files(path: Path, endings: Sequence[str] | None) -> list[Path]:
         last_ending = Path(_PACKED.sub("", file.name)).suffix[1:].lower()
         return not _NOTES.fullmatch(file.name) and (last_ending in endings if endings else bool(_ending(file)))
 
-    return [each.path for each in find_files([path], wanted, "text files")]
+    files = [each.path for each in find_files([path], wanted, "text files")]
+    require_no_copies(list(map(Entry.of, files)))
+    return files
 
 
 def _by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
@@ -141,6 +147,8 @@ def _lines(file: Path, encoding: str | None) -> list[str]:
     entry = Entry.of(file)
     entry.require_fits_in_memory()
     content = "".join(entry.blocks(encoding, newline=""))
+    if content.count("\n") > limits.LINES:
+        raise InputError(f"{file} has over {limits.LINES:,} lines, the limit. Use a part of it.")
     lines = re.split(r"\r?\n", content) if "\n" in content else content.split("\r")
     if UNDECODED in content:
         number = next(number for number, line in enumerate(lines, 1) if UNDECODED in line)

@@ -139,7 +139,13 @@ def _plain(value: Any) -> Any:
         return Path(value).name if Path(value).is_absolute() else REFERENCE.sub("***", value)
 
 
-_GUESSED_IN_FORMAT_1 = ("encoding", "decimal", "time_zones", "pool_splits")  # A resume may have to add these options.
+_GUESSED_IN_FORMAT_1 = (
+    "encoding",
+    "separator",
+    "decimal",
+    "time_zones",
+    "pool_splits",
+)  # A resume may have to add these options.
 
 OBJECT = "<Workload object>"
 

@@ -114,6 +114,8 @@ LATEST_HELD_OUT = {"train": list(range(32)), "valid": [32, 33, 34, 35], "test": 
         ("timestamp", lambda n: n),
         ("hour", lambda n: 14102100 + n),
         ("click_time", lambda n: f"2024-01-05 10:{n:02}:00"),
+        ("clickedAt", lambda n: f"{1990 + n}-01-05"),
+        ("epoch", lambda n: 1700000000 + n),
         ("Date", lambda n: f"13.01.{1990 + n}"),
     ],
 )
@@ -123,7 +125,9 @@ def test_later_rows_never_train_a_model_that_is_scored_on_earlier_ones(tmp_path,
     assert places_by_split(prepared(tmp_path / "a.csv", continuous="n", categorical="site")) == LATEST_HELD_OUT
 
 
-@pytest.mark.parametrize("name", ["day_{}", "2024-01-{:02}.tsv", "date=2024-01-{:02}/part.tsv"])
+@pytest.mark.parametrize(
+    "name", ["day_{}", "2024-01-{:02}.tsv", "date=2024-01-{:02}/part.tsv", "2024/1/{}/a.tsv", "a_2024_01_{}.tsv"]
+)
 def test_files_of_days_are_in_order_of_time(tmp_path, name):
     for day in range(1, 21):
         (path := tmp_path / "data" / name.format(day)).parent.mkdir(parents=True, exist_ok=True)
@@ -156,3 +160,12 @@ def test_the_cache_follows_the_names_of_the_splits(tmp_path):
     (tmp_path / "train").rename(tmp_path / "valid")
     (tmp_path / "dev").rename(tmp_path / "train")
     assert prepared(tmp_path).layout.rows == {"train": 30, "valid": 9}
+
+
+def test_a_number_is_not_taken_for_a_time_and_a_date_of_no_telling_name_is_asked_about(tmp_path):
+    table = {"click": [0, 1] * 10, "candidate_id": range(500101, 500121), "watch_time": [0.142857] * 20}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet")
+    assert prepared(tmp_path / "a.parquet").layout.categorical == ["candidate_id"]
+    pq.write_table(pa.table(table | {"Zeit": pa.array(range(20), pa.timestamp("s"))}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="is the time of a row in 'Zeit'"):
+        prepared(tmp_path / "a.parquet")

@@ -17,6 +17,7 @@ import pytest
 
 from rampup import InputError
 from rampup.readers.interactions import leave_last_out, read_log
+from rampup.readers.logs.ids import read_users
 from rampup.readers.logs.prepared import Manifest
 from rampup.readers.logs.preparing import prepare
 from rampup.readers.logs.roles import LogOptions
@@ -91,6 +92,10 @@ SAVED = {
     "twice.csv": text().replace("\n11,", "\nuserId,movieId,rating,timestamp\n11,", 1),
     "grouped.csv": text(";", time=lambda time: f"{seconds(time):,}"),
     "odd title.csv": "Export; made | 2024\n" + text(),
+    "joined.csv": text().replace("\n11,", "\n\ufeffUSERID,movieId,rating,timestamp\n11,", 1),
+    "long cell.csv": text(header=(*HEADER, "review")).replace("0\n", "0,\n").replace(",\n", f",{'x' * 3_000_000}\n", 1),
+    "colons.csv": text(header=(*HEADER, "meta::x")).replace("0\n", "0,a::b\n"),
+    "half.parquet": parquet(rating="float16"),
     "ms.csv": text(time=lambda time: seconds(time) * 1000),
     "ns.csv": text(time=lambda time: seconds(time) * 10**9),
     "iso.csv": text(time=lambda time: time.astimezone(timezone(timedelta(hours=2))).isoformat()),
@@ -127,7 +132,7 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name):
     assert manifest.users == 8
     assert manifest.items == 12
     assert manifest.first_time == CLEAN[0][2]
-    assert manifest.dropped.keys() <= {"blank", "repeated header"}
+    assert manifest.dropped.keys() <= {"blank", "repeated header", "above the first row"}
 
 
 def test_ids_that_look_alike_or_missing_stay_apart(tmp_path):
@@ -170,6 +175,8 @@ REFUSED = {
     "'2024-02-01 930' in time is not a time": "user,item,date,time\n1,2,2024-02-01,930\n",
     "'-99999999999' in time is not a time": "user,item,time\n1,2,-99999999999\n",
     "line 2: 'item' holds lists": '{"user": 1, "item": 2}\n{"user": 1, "item": [2, 3]}\n',
+    "line 5: 'u' does not have 2": 'user,item\n"a\nb\nc",i\nu\n',
+    "'2024021' in date is not a time": "user,item,date\n1,2,20240131\n1,2,20240201\n1,2,2024021\n",
     "is empty": "\n",
     "no usable rows": "user,item\n",
     "is not text": b"\x89PNG\0\0",
@@ -202,6 +209,7 @@ def test_what_is_wrong_or_ambiguous_is_named_and_leaves_nothing(tmp_path, cache,
         ('user,item,note,date\n1,2,"red" shoes,2024-02-01\n', {"quote": "none"}),
         ('user,item,note,date\n1,2,"a \\",b",2024-02-01\n', {"quote": "backslash"}),
         ("0,1,2\n2,1706745600,1\n", {"user_column": 3, "item_column": 1, "time_column": 2, "header": True}),
+        ("user,item,date\n1,2,2024020100\n", {}),
         ("user,item,year,month,day\n1,2,2024,2,1\n", {}),
     ],
 )
@@ -314,3 +322,45 @@ def test_a_header_that_was_sorted_below_some_rows_costs_none_of_them(tmp_path):
     rows, manifest = read(save(tmp_path, "".join([*lines[:30], header, *lines[30:]])))
     assert rows == CLEAN
     assert manifest.dropped == {"repeated header": 1}
+
+
+BY_NUMBER = {"user_column": 1, "item_column": 2}
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "kept", "dropped"),
+    [
+        ("kunde,artikel\na,pen\nb,book\nc,ink\n", BY_NUMBER | {"header": True}, 3, 0),
+        ("1,2\n3,4\nuser,item\nv,5\n", {}, 1, 2),
+        ("a,\nb,c\nd,e\n", BY_NUMBER | {"header": False}, 2, 1),
+    ],
+)
+def test_no_row_is_lost_as_a_title(tmp_path, content, options, kept, dropped):
+    rows, manifest = read(save(tmp_path, content), **options)
+    assert len(rows) == kept
+    assert sum(manifest.dropped.values()) == dropped
+
+
+def test_a_null_partition_is_a_missing_value_and_a_file_that_is_not_read_is_counted(tmp_path):
+    for item in ("5", "__HIVE_DEFAULT_PARTITION__"):
+        (tmp_path / f"item={item}").mkdir()
+        save(tmp_path / f"item={item}", "user,time\n1,1700000000\n", "licensed.csv")
+    save(tmp_path, text(), "more.xlsx")
+    _, manifest = read(tmp_path)
+    assert manifest.rows == 1
+    assert manifest.dropped == {"no item": 1}
+    assert manifest.remarks[0].endswith("more.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("content", "users"),
+    [
+        ("alice\nbob\nmember\n\ncarol", ["alice", "bob", "member", "carol"]),
+        ("Ann Lee\nSmith, J\n", ["Ann Lee", "Smith, J"]),
+        ("user\nauth0|123\nauth0|456\n", ["auth0|123", "auth0|456"]),
+        ("{AB-1}\na::2\n7.0\n", ["{AB-1}", "a::2", "7"]),
+        ("x,user\na,1\nb,\nc,3\n", ["1", "", "3"]),
+    ],
+)
+def test_a_list_of_users_comes_back_whole(tmp_path, content, users):
+    assert read_users(save(tmp_path, content), LogOptions()).tolist() == users

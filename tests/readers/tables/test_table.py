@@ -8,6 +8,8 @@ import tempfile
 from datetime import datetime
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -107,6 +109,7 @@ def test_a_word_for_a_missing_number_is_none():
         (["1.299", "999"], ";", "line 2: '1.299' in price may have"),
         (["1,299", "2,450", "12,5"], ",", "line 2: '1,299' in price may have"),
         (["1,299", "2.5", "12,5"], ",", "line 2: '1,299' in price may have"),
+        (["USD 5", "EUR 5"], ",", "in another currency"),
         (["$5", "6 €"], ",", "line 3: '6 €' in price is in another currency"),
         *((["1", cell], ",", "line 3: .* in price is not a number") for cell in ("12%", "1,2,3", "1$5", "1e99", "inf")),
     ],
@@ -119,6 +122,12 @@ def test_a_number_that_could_be_misread_is_refused_with_its_line(cells, separato
 @pytest.mark.parametrize(("decimal", "expected"), [("point", 1299), ("comma", 1.299)])
 def test_an_option_settles_the_decimal_mark(decimal, expected):
     assert column("price", ["1,299"], decimal=decimal) == [expected]
+
+
+def test_the_option_also_settles_a_point_but_never_a_typed_number():
+    assert column("price", ["1.299", "15"], decimal="comma") == [1299, 15]
+    pq.write_table(pa.table({"price": [1.299]}), stored := io.BytesIO())
+    assert read(stored.getvalue(), decimal="comma") == [(1.299,)]
 
 
 HOURS_BEHIND = {"CET": -1, "CEST": -2, "PST": 8, "PDT": 7, "EDT": 4, "est": 5, "GMT": 0, "GMT+2": -2, "-0700": 7}

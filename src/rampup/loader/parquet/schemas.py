@@ -14,7 +14,7 @@ from rampup.loader.arrow import plain_type
 from rampup.loader.paths import Found
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"  # Hive's name for null
+NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"  # Hive's name for null
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")  # Any of 18 digits fits in an int64.
 
 
@@ -78,9 +78,9 @@ def partition_values(files: Sequence[Found]) -> list[dict[str, Any]]:
     texts = [partition_texts(file) for file in files]
     values: list[dict[str, Any]] = [{} for _ in files]
     for name in dict.fromkeys(name for each in texts for name in each):
-        given = [each[name] for each in texts if each.get(name, _NO_PARTITION) != _NO_PARTITION]
+        given = [each[name] for each in texts if each.get(name, NO_PARTITION) != NO_PARTITION]
         kind = pa.int64() if all(map(_WHOLE_NUMBER.fullmatch, given)) else pa.large_string()
         for each, scalars in zip(texts, values, strict=True):
             if name in each:
-                scalars[name] = pa.scalar(None if each[name] == _NO_PARTITION else each[name], pa.string()).cast(kind)
+                scalars[name] = pa.scalar(None if each[name] == NO_PARTITION else each[name], pa.string()).cast(kind)
     return values

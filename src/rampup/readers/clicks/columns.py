@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from pyarrow import types
+
 from rampup.errors import InputError, unknown
 from rampup.readers.logs.roles import given_places, usual_places
 from rampup.readers.options import TableOptions
@@ -12,8 +14,10 @@ from rampup.runs.files import Stored
 _CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 _CRITEO_INPUT = re.compile(r"[IC]\d+", re.IGNORECASE)
 _LABEL = re.compile("labels?|click(ed)?|is_?click(ed)?|target|y", re.IGNORECASE)
-_TIME_NAME = re.compile(r"time|date|hour|day|(^|_)(at|dt|ts)$", re.IGNORECASE)
-_TIME_VALUE = re.compile(r"\d{6}|\d+[-/.]\d+[-/.]\d|[A-Za-z]{3}.*\d{4}")  # An hour of the day or a duration is not one.
+_TIME_WORDS = {"time", "timestamp", "date", "datetime", "hour", "day", "epoch", "created", "at", "dt", "ds", "ts"}
+_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.](\d\d?|[A-Za-z]{3})[-/.]\d{4}|\d\d?/\d\d?/\d\d)([ T].*)?")
+# Since 1970, or as in 20240131 and Avazu's 14102100. An hour of the day or a duration is neither.
+_TIME_NUMBER = re.compile(r"1\d{9}(\d{3})*(\.\d+)?|(19|20)?\d\d(0[1-9]|1[0-2])[0-3]\d(\d\d){0,3}")
 
 
 class ClickOptions(TableOptions):
@@ -34,6 +38,7 @@ class ClickColumns(Stored):
     unlabelled: list[str] = []  # test files that cannot be scored, such as Kaggle's
     held_out: str = ""  # how, if some split was not given
     dropped: dict[str, int] = {}  # rows, by reason
+    remarks: list[str] = []  # on files that were not read
     encoding: str = (
         "A number x becomes sign(x) ln(1 + |x|), and a missing one 0. An id becomes its number in ids.parquet, where "
         "categories count from 0, and any other id 0."
@@ -112,34 +117,44 @@ def _label(head: Head, names: list[str], options: ClickOptions) -> str:
 
 
 def _time(head: Head, names: list[str], options: ClickOptions) -> list[str]:
-    def holds_times(place: int) -> bool:
-        values = [row[place] for row in head.rows if place < len(row) and row[place].strip()]
-        return names[place] in head.keys or any(map(_TIME_VALUE.search, values))
-
-    if options.time_column:
-        given = options.time_column
-        return (
-            []
-            if given.lower() == "none"
-            else [names[each] for each in given_places("time", given, names, str(head.entry))]
+    """Takes a column for the time if its name and its values both say so, and asks if only one of them does."""
+    given, where = options.time_column, str(head.entry)
+    if given and given.lower() == "none":
+        return []
+    if places := given_places("time", given, names, where) if given else usual_places("time", names, {}, where):
+        return [names[place] for place in places]
+    sure, possible = [], []
+    for place, name in enumerate(names):
+        values = [row[place].strip() for row in head.rows if place < len(row) and row[place].strip()]
+        is_named = not _TIME_WORDS.isdisjoint(map(str.lower, re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)))
+        is_typed = place < len(head.types) and (
+            types.is_timestamp(head.types[place]) or types.is_date(head.types[place])
         )
-    if usual := usual_places("time", names, {}, str(head.entry)):
-        return [names[place] for place in usual]
-    found = [name for place, name in enumerate(names) if _TIME_NAME.search(name) and holds_times(place)]
-    if len(found) > 1:
+        is_dated = is_typed or _all_match(_DATE, values)
+        if is_named and (is_dated or _all_match(_TIME_NUMBER, values)):
+            sure.append(name)
+        elif is_dated or (name.lower() == "day" and values and values[0].isdecimal()):
+            possible.append(name)
+    if len(sure) > 1 or (possible and not sure):
         raise InputError(
-            f"{head.entry}: is the time of a row in {' or '.join(map(repr, found))}? The latest rows are held out. "
-            "Choose with --set time_column=NAME, or time_column=none."
+            f"{head.entry}: is the time of a row in {' or '.join(map(repr, sure or possible))}? The latest rows are "
+            "held out. Choose with --set time_column=NAME, or time_column=none."
         )
-    return found
+    return sure
+
+
+def _all_match(pattern: re.Pattern[str], values: list[str]) -> bool:
+    return bool(values) and all(map(pattern.fullmatch, values))
 
 
 def _usual_inputs(head: Head, names: list[str]) -> tuple[list[str], list[str]]:
     if all(map(_CRITEO_INPUT.fullmatch, names)):
         return [name for name in names if name[0] in "Ii"], [name for name in names if name[0] in "Cc"]
-    if head.floats is None:
+    if not head.types:
         return [], []
-    return [name for name in names if name in head.floats], [name for name in names if name not in head.floats]
+    kinds = dict(zip(head.names, head.types, strict=False))
+    is_number = {name: types.is_floating(kinds[name]) or types.is_decimal(kinds[name]) for name in names}
+    return [name for name in names if is_number[name]], [name for name in names if not is_number[name]]
 
 
 def _listed(text: str | None) -> list[str]:

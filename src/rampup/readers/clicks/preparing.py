@@ -12,7 +12,7 @@ import pyarrow as pa
 from rampup.loader.parquet.schemas import partition_texts
 from rampup.readers.cache import cache_entry, content_digest
 from rampup.readers.clicks.columns import ClickColumns, ClickOptions, choose_layout, columns_of, known_names, names_of
-from rampup.readers.entries import Entry
+from rampup.readers.entries import Entry, other_files, passed_over
 from rampup.readers.options import TableOptions
 from rampup.readers.splits import SPLITS, files_by_split, to_hold_out, too_few_rows
 from rampup.readers.tables.files import find_entries
@@ -20,7 +20,7 @@ from rampup.readers.tables.raw import Column, Head, Raw
 from rampup.readers.tables.sql import CELLS_AT_ONCE, Database, copy_to, database, from_file
 from rampup.readers.tables.table import REVISION, read_table
 
-_DAY = re.compile(r"day_(\d+)|(\d{4})-?([01]\d)-?([0-3]\d)")
+_DATED = re.compile(r"day[_=]\d+.*|(?<!\d)(19|20)\d\d([-_/.]|/month=)?[01]?\d(?!\d{3}).*")  # from a path's date on
 _IDS = "unnest(ids) AS id, generate_subscripts(ids, 1) - 1 AS category"
 
 
@@ -40,25 +40,26 @@ class Clicks:
 
 
 def prepare_clicks(path: Path, options: ClickOptions) -> Clicks:
-    entries = _entries(path)
+    entries = find_entries([path])
     splits = files_by_split(entries, lambda entry: entry.inner_path)
     to_hold_out(splits, path)
+    remarks = passed_over(other_files([path], (entry.found.path for entry in entries)))
     split_of = {entry: split for split in SPLITS for entry in splits.get(split, ())}
 
     def make(folder: Path) -> None:
         with database(folder.parent) as db:
             raw, layout = _read(db, split_of, options, folder.parent)
-            layout = _split(raw, split_of, layout, path)
+            layout = _split(raw, split_of, layout, path).model_copy(update={"remarks": remarks})
             _number_ids(db, options, Clicks(folder))
             _write_splits(db, layout, Clicks(folder), path)
 
-    key = REVISION, _content(entries), [split_of[entry] for entry in entries], options
+    key = REVISION, _content(entries), [split_of[entry] for entry in entries], remarks, options
     return Clicks(cache_entry("clicks", key, make))
 
 
 def encode_clicks(path: Path, known: Clicks, options: TableOptions) -> Path:
     """New rows, in their order and with or without labels, by the ids of earlier ones. Every row is kept."""
-    entries, layout = _entries(path), known.layout
+    entries, layout = find_entries([path]), known.layout
     options = options.model_copy(update={"skip_bad_rows": False})
 
     def make(folder: Path) -> None:
@@ -70,12 +71,6 @@ def encode_clicks(path: Path, known: Clicks, options: TableOptions) -> Path:
             _write(db, layout, known, "new", folder)
 
     return cache_entry("clicks", (REVISION, _content(entries), known.path.name), make) / "new.parquet"
-
-
-def _entries(path: Path) -> list[Entry]:
-    """The files of Criteo's terabyte have no ending."""
-    days = [file for file in path.glob("day_*") if re.fullmatch(r"day_\d+(\.gz)?", file.name) and file.is_file()]
-    return find_entries(sorted(days) or [path])
 
 
 def _content(entries: Sequence[Entry]) -> list[object]:
@@ -108,8 +103,9 @@ def _split(raw: Raw, split_of: dict[Entry, str], layout: ClickColumns, where: Pa
     place = f"row_number() OVER (ORDER BY {order or 'number'}) - 1"
     training = f"clean WHERE fault ISNULL AND {given}[file + 1] = 'train'"
     rows = f"SELECT number, {place} AS n, count(*) OVER () AS total FROM {training}"
-    # From 1, the last tenths; or tenths that are spread evenly and by no simple pattern.
-    tenth = f"{len(lacking)} - (total - 1 - n) // greatest(1, total // 10)" if order else "(n + n // 7) % 10"
+    latest = f"{len(lacking)} - (total - 1 - n) // greatest(1, total // 10)"  # The last tenths count up from 1.
+    spread = "(n + n // 7) % 10"  # The sevenths keep it out of step with a pattern in the rows.
+    tenth = latest if order else spread
     held = f"SELECT number, {tenth} AS tenth FROM ({rows}) WHERE tenth BETWEEN 1 AND {len(lacking)}"
     raw.db.execute(f"CREATE TABLE held AS {held} ORDER BY number")
     split = f"coalesce(({lacking}::VARCHAR[])[tenth], {given}[file + 1])"
@@ -121,13 +117,15 @@ def _split(raw: Raw, split_of: dict[Entry, str], layout: ClickColumns, where: Pa
 
 def _order_in_time(raw: Raw, layout: ClickColumns) -> tuple[str, str]:
     """Gives SQL that sorts the rows by time, if anything tells it, and words for what is then held out."""
+    dated = [_DATED.search(file.head.entry.inner_path) for file in raw.files]
+    days = [tuple(map(int, re.findall(r"\d+", day[0]))) for day in dated if day]
+    ranks = {day: rank for rank, day in enumerate(sorted(days))}
+    by_file = f"{[ranks[day] for day in days]}[file + 1], " if len(days) == len(dated) and len(ranks) > 1 else ""
     if layout.time:
-        return "time, number", f"the latest by {', '.join(layout.time)}"
-    days = [_DAY.search(file.head.entry.inner_path) for file in raw.files]
-    numbers = [int("".join(day.groups(""))) for day in days if day]
+        return f"time, {by_file}number", f"the latest by {', '.join(layout.time)}"
     if (raw.options.time_column or "").lower() != "none":
-        if len(numbers) == len(days) > 1:
-            return f"{numbers}[file + 1], number", "the latest by the files' days"
+        if by_file:
+            return f"{by_file}number", "the latest by the files' days"
         if layout.is_criteo:  # Its rows are in order of time.
             return "number", "the last"
     return "", "spread evenly"

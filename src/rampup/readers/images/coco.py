@@ -11,8 +11,8 @@ from typing import Any
 
 from rampup.errors import InputError
 from rampup.loader.paths import is_hidden
-from rampup.readers.entries import Entry
-from rampup.readers.images.decoding import Pixels, decode, deep_range, is_clutter, is_picture, passed_over
+from rampup.readers.entries import Entry, passed_over
+from rampup.readers.images.decoding import Pixels, decode, deep_range, is_clutter, is_picture
 from rampup.readers.images.levels import Levels, find_levels
 from rampup.readers.images.turns import Size, drawn_as_stored, turn_remarks, turned_sizes
 from rampup.readers.splits import by_split, files_by_split, split_folder, split_of

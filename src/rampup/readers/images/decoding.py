@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,11 +34,6 @@ def is_clutter(name: str) -> bool:
 
 def find_pictures(path: Path) -> list[Path]:
     return [each.path for each in find_files([path], is_picture, "pictures", is_clutter)]
-
-
-def passed_over(files: Sequence[Path]) -> list[str]:
-    """The remark for a data label that counts the files that were not used, if there are any."""
-    return [f"{len(files):,} other file(s) passed over, such as {file.parent.name}/{file.name}" for file in files[:1]]
 
 
 def check_pixels(count: int, where: object) -> None:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from rampup.errors import InputError
 from rampup.readers import limits
-from rampup.readers.images.decoding import Pixels, decode, deep_range, is_grey, opened, passed_over
+from rampup.readers.entries import passed_over
+from rampup.readers.images.decoding import Pixels, decode, deep_range, is_grey, opened
 from rampup.readers.images.levels import Levels, level_remarks
 
 _SAMPLE = 100
@@ -93,7 +94,7 @@ class Images:
 
 
 def in_memory(pixels: NDArray[Any], labels: NDArray[Any], where: str) -> Images:
-    if labels.ndim == 2 and labels.shape[1] > 1 and (labels.sum(1) == 1).all():
+    if labels.ndim == 2 and labels.shape[1] > 1 and (labels.sum(1) == 1).all() and (labels.max(1) == 1).all():
         labels = labels.argmax(1)  # one-hot
     if pixels.dtype != np.uint8 or pixels.ndim not in (3, 4):
         raise InputError(

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from rampup.errors import InputError
 from rampup.loader.paths import find_files, is_hidden
+from rampup.readers.entries import passed_over
 from rampup.readers.images.arrays import ending, palette_colours, read_image, read_mask
-from rampup.readers.images.decoding import is_clutter, is_picture, passed_over
+from rampup.readers.images.decoding import is_clutter, is_picture
 from rampup.readers.images.turns import drawn_as_stored, turn_remarks, turned_sizes
 from rampup.readers.splits import by_split
 

@@ -95,9 +95,7 @@ def _check_size(paths: list[Path], unpacked_bytes: int) -> None:
             f"{paths[0]} has over {limits.IMAGE_SET_BYTES >> 30} GiB of images. Stream Parquet, and decode in a "
             "transform."
         )
-    packed_bytes = sum(path.stat().st_size for path in paths)
-    if unpacked_bytes > max(limits.UNPACKED_FREELY_BYTES, limits.UNPACKED_RATIO * packed_bytes):
-        raise InputError(f"{paths[0]} unpacks to over {limits.UNPACKED_RATIO} times its size. Save it uncompressed.")
+    limits.require_usual_ratio(paths[0], unpacked_bytes, sum(path.stat().st_size for path in paths))
 
 
 def _named(kind: str, names: list[str], where: Path) -> str:

@@ -1,5 +1,6 @@
 """Users and items under the ids that they have in the user's own files."""
 
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rampup.errors import InputError
-from rampup.loader.parquet.files import ParquetFiles
+from rampup.loader.parquet.files import ParquetFiles, is_parquet
 from rampup.readers.entries import Entry
 from rampup.readers.logs.roles import LogOptions, names_user
 from rampup.readers.options import TableOptions
@@ -20,6 +21,8 @@ from rampup.readers.tables.table import read_table
 Texts = NDArray[np.object_]
 
 UNKNOWN = -1
+
+_WHOLE_LINES = "\x1f"  # a separator that no id holds
 
 
 def read_ids(id_map: Path) -> Texts:
@@ -52,10 +55,22 @@ def read_users(path: Path, options: LogOptions) -> Texts:
             )
         return {"user": Column("id", (*places, 0)[:1])}
 
+    reading = TableOptions(
+        encoding=options.encoding, quote=options.quote, separator=_WHOLE_LINES if _is_list(path, options) else None
+    )
     with tempfile.TemporaryDirectory(prefix="rampup-") as work, database(Path(work)) as db:
-        reading = TableOptions(encoding=options.encoding, quote=options.quote)
         read_table(db, [Entry.of(path)], reading, known, choose, Path(work))
-        users = db.sql('SELECT "user" FROM clean WHERE fault IS NULL ORDER BY number').fetchall()
+        kept = "fault IS NULL" if reading.separator else "fault IS DISTINCT FROM 'repeated header'"
+        users = db.sql(f"""SELECT coalesce("user", '') FROM clean WHERE {kept} ORDER BY number""").fetchall()
     if not users:
         raise InputError(f"{path} lists no users. Check what wrote it.")
     return np.array([user for (user,) in users], object)
+
+
+def _is_list(path: Path, options: LogOptions) -> bool:
+    """If the first line has one field, the others may hold any character."""
+    if is_parquet(path):
+        return False
+    with Entry.of(path).text(options.encoding) as text:
+        first = text.read(2**12).lstrip().partition("\n")[0]
+    return not re.search(r'[\t,;|]|^[\[{]\s*("|\{|$)', first)

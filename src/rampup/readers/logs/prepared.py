@@ -21,6 +21,7 @@ class Manifest(Stored):
     last_time: datetime | None = None
     dropped: dict[str, int] = {}  # rows, by reason
     not_numbers: dict[str, int] = {}  # values, by column. They are null, and their rows are kept.
+    remarks: list[str] = []  # on files that were not read
 
     @property
     def features(self) -> list[str]:
@@ -28,11 +29,9 @@ class Manifest(Stored):
 
     @property
     def losses(self) -> list[str]:
-        """Says which rows and values were not used."""
-        return [
-            *dropped_text(self.dropped),
-            *(f"{count:,} {name} value(s) not numbers" for name, count in self.not_numbers.items()),
-        ]
+        """Says which rows, values and files were not used."""
+        values = [f"{count:,} {name} value(s) not numbers" for name, count in self.not_numbers.items()]
+        return [*dropped_text(self.dropped), *values, *self.remarks]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from rampup.errors import InputError
 from rampup.loader.parquet.schemas import partition_texts
 from rampup.loader.paths import PathLike
 from rampup.readers.cache import cache_entry, content_digest
-from rampup.readers.entries import Entry
+from rampup.readers.entries import Entry, other_files, passed_over
 from rampup.readers.logs import paper_split
 from rampup.readers.logs.prepared import Manifest, Prepared
 from rampup.readers.logs.roles import IDS, LogOptions, is_feature, is_yoochoose, log_columns, roles_named
@@ -36,27 +36,28 @@ def prepare(places: Sequence[PathLike], options: LogOptions, spare: str | None =
     content = [
         (digests[each.found.path], each.member, is_yoochoose(each), partition_texts(each.found)) for each in read
     ]
+    remarks = passed_over(other_files(places, digests))
 
     def make(folder: Path) -> None:
         with database(folder.parent) as db:
-            _write(_read(db, entries, options, spare, folder.parent), test, Prepared(folder))
+            _write(_read(db, entries, options, spare, folder.parent), test, remarks, Prepared(folder))
 
     return Prepared(
-        cache_entry("prepared", (REVISION, content, spare, options.model_dump(exclude_defaults=True)), make)
+        cache_entry("prepared", (REVISION, content, remarks, spare, options.model_dump(exclude_defaults=True)), make)
     )
 
 
 def _read(db: Database, entries: list[Entry], options: LogOptions, spare: str | None, work: Path) -> Raw:
-    firsts: dict[frozenset[str], Entry] = {}  # the first file with each set of roles
+    heads: list[tuple[Entry, set[str]]] = []  # each file, with its roles
 
     def choose(head: Head) -> dict[str, Column]:
         columns = log_columns(head, options)
         if {"user", "session"} <= columns.keys():
             columns.pop(spare or "", None)
-        firsts.setdefault(frozenset(columns), head.entry)
-        if len(firsts) > 1:
-            role = min(frozenset.symmetric_difference(*firsts))
-            lacking, having = (firsts[roles] for roles in sorted(firsts, key=lambda roles: role in roles))
+        heads.append((head.entry, set(columns)))
+        first, first_roles = heads[0]
+        if role := min(first_roles ^ set(columns), default=None):
+            having, lacking = (first, head.entry) if role in first_roles else (head.entry, first)
             option = role.partition("_")[0] if is_feature(role) else f"{role}_column"
             raise InputError(
                 f"{having} has a {role} column and {lacking} has none. Give only files of one log, or "
@@ -67,7 +68,7 @@ def _read(db: Database, entries: list[Entry], options: LogOptions, spare: str | 
     return read_table(db, entries, options, lambda names: roles_named(names, options), choose, work)
 
 
-def _write(raw: Raw, test: Entry | None, prepared: Prepared) -> None:
+def _write(raw: Raw, test: Entry | None, remarks: list[str], prepared: Prepared) -> None:
     db, first = raw.db, raw.files[0]
     ids = [role for role in first.columns if role in IDS]
     numbers = [role for role, column in first.columns.items() if column.kind == "number or word"]
@@ -102,6 +103,7 @@ def _write(raw: Raw, test: Entry | None, prepared: Prepared) -> None:
         last_time=last_time,
         dropped=dict((+raw.dropped).most_common()),
         not_numbers={first.name_of(role): count for role, count in zip(numbers, words, strict=True) if count},
+        remarks=remarks,
         **counts,
     ).write(prepared.manifest)
 

@@ -8,13 +8,16 @@ from pathlib import Path, PurePosixPath
 from rampup.errors import InputError
 from rampup.loader.parquet.files import is_parquet
 from rampup.loader.paths import Found, PathLike, find_files, is_hidden
-from rampup.readers.entries import Entry, naming
-from rampup.readers.splits import split_of
+from rampup.readers.entries import Entry, naming, require_no_copies
+from rampup.readers.splits import split_named, split_of
 
 PREPARED = "_prepared.json"  # marks a folder that rampup made
 
 _PACKED = r"(\.\d+)?(\.(gz|bz2|xz|zst))?"  # A rotated log ends with a number.
-_DATA = re.compile(r"(?!readme|licen[cs]e).*\.(csv|tsv|txt|dat|data|inter|rating|jsonl?|ndjson|parquet|zip)" + _PACKED)
+_ENDINGS = "csv|tsv|tab|psv|txt|dat|data|inter|rating|jsonl?|ndjson|parquet|zip"
+_DATA = re.compile(
+    rf"(?!(readme|licen[cs]e)(?![a-z]))(.*\.({_ENDINGS})|day_\d+|part-\d+){_PACKED}"
+)  # Criteo's, Hadoop's
 _MOVIELENS = re.compile(r"(u\.data|ratings\.(dat|csv)|.*\.train\.rating)(\.gz)?")
 _BESIDE_MOVIELENS = re.compile(
     r"((movies|users|tags|links|genome-\w+)\.(dat|csv)|checksums\.txt|.*\.test\.rating)(\.gz)?"
@@ -36,12 +39,7 @@ def find_entries(places: Sequence[PathLike]) -> list[Entry]:
                 f"{place} may hold several data sets ({', '.join(map(str, ratings))}). Give one, or list all the files."
             )
         entries += [entry for entry in here if not (ratings and _BESIDE_MOVIELENS.fullmatch(entry.name))]
-    names = set(map(str, entries))
-    for name in sorted(names):
-        if (
-            unpacked := re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", name.partition(".zip/")[0])
-        ) != name and unpacked in names:
-            raise InputError(f"{name} looks like a packed copy of {unpacked}, whose rows it would repeat. Give one.")
+    require_no_copies(entries)
     distinct = {(entry.found.path.resolve(), entry.member) for entry in entries}
     if len(distinct) < len(entries):
         raise InputError("A file is given twice, so its rows would be repeated. Give each once.")
@@ -51,6 +49,7 @@ def find_entries(places: Sequence[PathLike]) -> list[Entry]:
 def require_one_split(entries: Sequence[Entry], places: Sequence[PathLike]) -> None:
     """For readers that pool all rows. Files that the user lists one by one may be of any splits."""
     firsts = {split_of(entry.inner_path): entry for entry in reversed(entries)}
+    firsts |= {split: entry for entry in entries if (split := split_named(entry.name.partition(".")[0]))}
     held_out = firsts.get("test") or firsts.get("valid")
     if held_out and len(firsts) > 1 and len(entries) > len(places):
         raise InputError(

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import pyarrow as pa
+
 from rampup.errors import InputError
 from rampup.readers.entries import Entry
 from rampup.readers.options import TableOptions
@@ -31,7 +33,7 @@ class Head(NamedTuple):
     names: list[str]
     rows: Sequence[Sequence[str]]  # the first ones
     has_header: bool = True
-    floats: set[str] | None = None  # the names of such columns, if the file has types
+    types: Sequence[pa.DataType] = ()  # if the file has any. Of its rows, only whole numbers and text are then given.
     keys: Sequence[str] = ()  # of its partition. They are the last of the names, and in none of the rows.
 
 

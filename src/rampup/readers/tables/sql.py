@@ -16,6 +16,7 @@ CELLS_AT_ONCE = 5_000_000  # Their work fits in the memory below.
 
 _GROUP_ROWS = 122_880  # DuckDB's own
 _MEMORY_LIMIT = "900MB"
+_WIDE, _WIDE_MEMORY_LIMIT = 2500, "2200MB"  # columns, and what 10,000 were measured to need
 _MOST_THREADS = 4  # Each needs its share of that memory.
 
 
@@ -32,7 +33,12 @@ def database(folder: Path) -> Iterator[Database]:
         with duckdb.connect(config=settings) as connection:
             connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
             yield connection
-    except (duckdb.IOException, duckdb.OutOfMemoryException, duckdb.FatalException) as error:
+    except duckdb.OutOfMemoryException as error:
+        raise RunError(
+            f"Preparing the table failed: {str(error).splitlines()[0]}. Give it fewer or shorter columns, or free some "
+            f"memory and some space in {folder.parent}."
+        ) from None
+    except (duckdb.IOException, duckdb.FatalException) as error:
         raise RunError(
             f"Preparing the table in {folder.parent} failed: {str(error).splitlines()[0]}. It needs free space of "
             "about four times the unpacked files. RAMPUP_DATA chooses the folder."
@@ -41,6 +47,12 @@ def database(folder: Path) -> Iterator[Database]:
         if "interrupted" in str(error):  # DuckDB's word for Ctrl-C
             raise KeyboardInterrupt from None
         raise
+
+
+def make_room(db: Database, columns: int) -> None:
+    """Each thread holds 2,048 values of every column, several times over."""
+    if columns > _WIDE:
+        db.execute(f"SET threads = 1; SET memory_limit = '{_WIDE_MEMORY_LIMIT}'")
 
 
 def literal(text: str) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rampup.errors import InputError
-from rampup.loader.parquet.schemas import partition_texts
 from rampup.readers.entries import Entry
 from rampup.readers.options import TableOptions
 from rampup.readers.tables.dialect import KnownNames
+from rampup.readers.tables.formats import add_file
 from rampup.readers.tables.numbers import MACROS, number_reading
 from rampup.readers.tables.raw import SKIP_THEM, Choose, Column, Raw
 from rampup.readers.tables.sql import Database
@@ -18,9 +18,10 @@ from rampup.text import UNDECODED, encoding_problem
 REVISION = 3  # Raise it when the same files would be read or prepared differently, so that the cache is not used.
 
 # 17850.0 is 17850 after a trip through floats, but 007 is not 7, and 1,000 may not be 1.
-_ID = r"""CASE WHEN NOT regexp_matches(cell, '^-?\d+[.,]|\+') THEN cell
-    WHEN NOT regexp_full_match(cell, '\d([.,]\d+)?[eE]\+\d+')
-    THEN regexp_replace(cell, '^(-?\d+)[.,](00?|0{4,})$|^(-?(\d{4,}|0))[.,]000$', '\1\3') END"""
+_WITH_ZEROS = r"^(-?\d+)[.,](00?|0{4,})$|^(-?(\d{4,}|0))[.,]000$"  # The whole number is group 1 or 3.
+_ROUNDED_ID = r"\d([.,]\d+)?[eE]\+\d+"
+_ID = rf"""CASE WHEN NOT regexp_matches(cell, '^-?\d+[.,]|\+') THEN cell
+    WHEN NOT regexp_full_match(cell, '{_ROUNDED_ID}') THEN regexp_replace(cell, '{_WITH_ZEROS}', '\1\3') END"""
 _LABEL = "CASE WHEN {0} IN (0, 1) THEN {0} END".format(
     "coalesce(TRY_CAST(replace(cell, ',', '.') AS FLOAT), TRY_CAST(cell AS BOOLEAN)::FLOAT)"
 )
@@ -47,7 +48,7 @@ def read_table(
     raw = Raw(db, options)
     db.execute(f"{TRIMMED}; {MACROS}")
     for entry in entries:
-        Staging(raw, entry, partition_texts(entry.found), known, choose, work).add()
+        add_file(Staging(raw, entry, known, choose, work))
     if not raw.files:
         raise InputError(f"{entries[0]} is empty{', like the other files' if entries[1:] else ''}. Check the export.")
     columns = raw.files[0].columns

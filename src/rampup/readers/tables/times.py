@@ -15,13 +15,14 @@ _NUMBER = f"""CASE WHEN contains(cell, 'E+') THEN NULL  -- A spreadsheet has rou
         CASE WHEN regexp_full_match(cell, {_GROUPED}) THEN regexp_replace(cell, '[,. ]', '', 'g')::DOUBLE END) END"""
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1, "ns": 1e-3}
 _YEARS_1_TO_9999 = "BETWEEN -62135596800e6 AND 253402300799.9999e6"
+_YEARS_1990_TO_2100 = "BETWEEN 631152000e6 AND 4102444800e6"
 _ORDERS = {
     "day-first": ("%d/%m/%y", "%d/%m/%Y"),
     "month-first": ("%m/%d/%y", "%m/%d/%Y"),
     "year-first": ("%y/%m/%d",),
 }
 _EXCEL_1970 = 25_569
-_COMPACT_DATES = {"%Y%m%d": 1, "%Y%m%d%H%M": 10**4, "%Y%m%d%H%M%S": 10**6}
+_COMPACT_DATES = {"%Y%m%d": 1, "%Y%m%d%H": 100, "%Y%m%d%H%M": 10**4, "%Y%m%d%H%M%S": 10**6}
 
 _CLOCKS = (" %H:%M", " %H:%M:%S", "", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S.%f", ", %H:%M", ", %H:%M:%S")
 _WORDED = ("%Y-%m-%d", "%Y.%m.%d", "%d-%b-%y", "%d-%b-%Y", "%d %b %y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
@@ -93,7 +94,7 @@ def _in_utc(raw: Raw, role: str, local_time: str) -> str:
         f"CASE WHEN contains(cell, ':') AND NOT regexp_matches(cell, {_PLAIN_ISO}) THEN {is_unknown} END",
         "has a zone with several meanings, or none. Give its offset, as in --set time_zones=CST=-06:00,IST=+05:30.",
     )
-    two_digits = rf"regexp_replace(regexp_replace({zone}, '^(UTC|GMT)', ''), '^([+-])(\d(:|$))', '\10\2')"
+    two_digits = rf"regexp_replace(regexp_replace({zone}, '^(UTC|GMT)', ''), '^([+-])(\d(:|$))', '\1' || '0\2')"
     named = f"CASE WHEN contains({zone}, '/') THEN ' ' || {zone} ELSE {two_digits} END"
     return f"TRY((({local_time})::VARCHAR || coalesce(MAP {offsets}[upper({zone})], {named}))::TIMESTAMPTZ::TIMESTAMP)"
 
@@ -106,17 +107,20 @@ def _numbers(raw: Raw, role: str) -> str:
     """A time from 1990 to 2100 shows its unit by its size. Any other has the unit of most. 0 and -1 tell nothing."""
     usual = "CASE WHEN abs(n) < 1e11 THEN 1e6 WHEN abs(n) < 1e14 THEN 1e3 WHEN abs(n) < 1e17 THEN 1 ELSE 1e-3 END"
     numbers = f"(SELECT {_NUMBER} AS n FROM {raw.cells(role)}) WHERE isfinite(n) AND n NOT IN (0, -1)"
-    units = raw.db.sql(f"SELECT {usual} AS unit, min(n), max(n) FROM {numbers} GROUP BY 1 ORDER BY count(*) DESC, 2")
-    found = units.fetchall() or [(1e6, 0, 0)]
-    least, most = min(each[1] for each in found), max(each[2] for each in found)
-    for pattern, scale in _COMPACT_DATES.items():
-        if 1900_01_01 * scale <= least and (most < 2100_01_01 * scale or most // scale == 9999_12_31):
-            return f"try_strptime(TRY_CAST({_NUMBER} AS BIGINT)::VARCHAR, '{pattern}')"
+    compact = (
+        f"WHEN n // {scale} BETWEEN 19000101 AND 21000101 THEN '{pattern}'" for pattern, scale in _COMPACT_DATES.items()
+    )
+    groups = f"SELECT {usual} AS unit, CASE {' '.join(compact)} END AS pattern, min(n), max(n) FROM {numbers}"
+    found = raw.db.sql(f"{groups} GROUP BY 1, 2 ORDER BY count(*) DESC, 3").fetchall() or [(1e6, None, 0, 0)]
+    (commonest, pattern, _, _), *others = found
+    if pattern:
+        return f"try_strptime(TRY_CAST({_NUMBER} AS BIGINT)::VARCHAR, '{pattern}')"
+    least, most = min(each[2] for each in found), max(each[3] for each in found)
     if least > 20_000 and most < 80_000:
         question = "could be a spreadsheet's days or seconds. Choose with --set time_format=excel or time_format=s."
         raw.refuse_first(role, f"{_NUMBER} > 0", question)
-    own = " ".join(f"WHEN {_NUMBER} * {unit} BETWEEN 6.3e14 AND 4.1e15 THEN {unit}" for unit, _, _ in found[1:])
-    unit = f"CASE {own} ELSE {found[0][0]} END" if own else found[0][0]
+    own = " ".join(f"WHEN {_NUMBER} * {unit} {_YEARS_1990_TO_2100} THEN {unit}" for unit, *_ in others)
+    unit = f"CASE {own} ELSE {commonest} END" if own else commonest
     return _since_1970(f"{_NUMBER} * {unit}")
 
 

@@ -50,13 +50,13 @@ def bert(
         require_family(pretrained, "BERT", size_given=size != "base")
     recipe = _recipe(size, bool(pretrained))
     count = synthetic_rows(data, rows, size, recipe)
-    texts = _split(data, field, encoding) if data else {"train": []}
+    texts, remarks = _split(data, field, encoding) if data else ({"train": []}, [])
     tokens = tokens_for(pretrained, config["vocab_size"], texts["train"])
     if data:
         sources = {split: {"tokens": _blocks(tokens, each, length)} for split, each in texts.items()}
         sizes = ", ".join(f"{len(each['tokens']):,} {split}" for split, each in sources.items())
         label = f"{data.name}, {tokens.tokenizer.get_vocab_size():,} tokens known, in rows of {length}: {sizes}"
-        members = on_data(label, sources, recipe)
+        members = on_data("; ".join([label, *remarks]), sources, recipe)
     else:
         train = {"tokens": random_rows(count, length, seed=0, dtype=np.int32)}
         members = on_synthetic(f"text in rows of {length} tokens", train, recipe)
@@ -81,10 +81,10 @@ def _recipe(size: Size, pretrained: bool) -> Recipe:
     return recipe.replace(lr=0.002, epochs=10) if size == "tiny" else recipe
 
 
-def _split(data: Path, field: str, encoding: str | None) -> dict[str, list[str]]:
-    texts = read_texts(data, field, encoding)
+def _split(data: Path, field: str, encoding: str | None) -> tuple[dict[str, list[str]], list[str]]:
+    texts, remarks = read_texts(data, field, encoding)
     parts = with_held_out({split: len(lines) for split, lines in texts.items()}, data, in_order=True)
-    return {split: [texts[origin][row] for row in rows] for split, (origin, rows) in parts.items()}
+    return {split: [texts[origin][row] for row in rows] for split, (origin, rows) in parts.items()}, remarks
 
 
 def _blocks(tokens: Tokens, texts: list[str], length: int) -> Ragged:

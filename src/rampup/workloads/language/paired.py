@@ -191,7 +191,7 @@ def _real(
         remarks.append(f"{pairs.dropped:,} pair(s) with an empty side left out")
     if cut:
         remarks.append(f"{cut:,} text(s) cut to {lengths[0]} and {lengths[1]} tokens")
-    return tokens, on_data("; ".join(remarks), members, recipe)
+    return tokens, on_data("; ".join(remarks + pairs.remarks), members, recipe)
 
 
 def _synthetic(count: int, source_length: int, target_length: int, recipe: Recipe) -> dict[str, Any]:

@@ -141,7 +141,7 @@ def _counts(layout: ClickColumns) -> str:
         remarks.append(f"held-out rows are {layout.held_out}")
     if layout.unlabelled:
         remarks.append(f"{', '.join(layout.unlabelled)} passed over for lack of labels")
-    return "; ".join(remarks)
+    return "; ".join([*remarks, *layout.remarks])
 
 
 def _stacked(rows: Batch, rng: RowRandom, training: bool) -> Batch:
