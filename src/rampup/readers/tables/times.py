@@ -114,7 +114,9 @@ def _numbers(raw: Raw, role: str) -> str:
     found = raw.db.sql(f"{groups} GROUP BY 1, 2 ORDER BY count(*) DESC, 3").fetchall() or [(1e6, None, 0, 0)]
     (commonest, pattern, _, _), *others = found
     if pattern:
-        return f"try_strptime(TRY_CAST({_NUMBER} AS BIGINT)::VARCHAR, '{pattern}')"
+        digits = f"TRY_CAST({_NUMBER} AS BIGINT)::VARCHAR"  # All must be there, or 2024021 would pass for a date.
+        is_whole = f"len({digits}) = {len(str(20240131 * _COMPACT_DATES[pattern]))}"
+        return f"CASE WHEN {is_whole} THEN try_strptime({digits}, '{pattern}') END"
     least, most = min(each[2] for each in found), max(each[3] for each in found)
     if least > 20_000 and most < 80_000:
         question = "could be a spreadsheet's days or seconds. Choose with --set time_format=excel or time_format=s."
