@@ -62,9 +62,20 @@ def test_a_resume_starts_where_the_loop_was_however_far_the_pipeline_has_read(pi
     assert taken + rest_after(loader.state_dict()) == rows(numbers().as_dataset())
 
 
-def test_a_pass_that_was_left_early_goes_on_with_the_next_batch():
-    dataset = numbers().as_dataset().prefetch(8)
-    assert rows(islice(dataset, 2)) + rows(dataset) == rows(numbers().as_dataset())
+@pytest.mark.parametrize("look", [lambda dataset: next(iter(dataset)), lambda dataset: list(dataset.take(1))])
+@pytest.mark.parametrize("position", [0, 8])
+def test_a_look_at_the_first_batch_costs_no_rows_however_far_the_pipeline_has_read(look, position):
+    loader = numbers()
+    loader.load_state_dict(loader.state_dict() | {"position": position})
+    look(dataset := loader.as_dataset().prefetch(8))
+    assert rows(dataset) == rows(numbers().as_dataset())[position:]
+
+
+def test_a_pass_that_was_left_early_is_followed_by_the_whole_next_epoch():
+    dataset, plain = numbers().as_dataset().prefetch(8), numbers()
+    rows(dataset.take(2))
+    plain.set_epoch(1)
+    assert rows(dataset) == rows(plain.as_dataset())
 
 
 def in_a_graph(dataset):
@@ -74,7 +85,7 @@ def in_a_graph(dataset):
     return [next(iterator), step(iterator)]
 
 
-@pytest.mark.parametrize("two_steps", [in_a_graph, lambda dataset: dataset.take(2)], ids=["graph", "take"])
+@pytest.mark.parametrize("two_steps", [in_a_graph, lambda dataset: dataset.skip(0).take(2)], ids=["graph", "skip"])
 def test_steps_that_cannot_be_counted_must_be_given(two_steps):
     loader = numbers()
     taken = rows(two_steps(loader.as_dataset().prefetch(8)))

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from rampup.errors import InputError, unknown
 from rampup.extras import require
 from rampup.loader.batch import Share, as_numpy, as_tensor, to_batch
-from rampup.loader.cursor import Cursor
+from rampup.loader.cursor import Cursor, Point
 from rampup.loader.feed import Collate, Feed, Transform
 from rampup.loader.lanes import Layout
 from rampup.loader.order import Shards, Span
@@ -27,8 +27,8 @@ _LAST_BATCH = ("partial", "pad", "drop")
 class Loader:
     """Batches in which every row appears once an epoch, and every rank takes the same number of steps.
 
-    Step k holds the same rows at any world size. A loop takes the rest of the current epoch, and the next loop takes
-    the next epoch.
+    Step k holds the same rows at any world size. Each loop takes a new epoch from its start, unless a state was
+    loaded. A look at the first batch, as with `next(iter(loader))`, uses nothing up.
 
     Args:
         source: Parquet (a file, a folder, a pattern or a list of them), a dict of arrays, an Arrow table, a data
@@ -121,18 +121,12 @@ class Loader:
         return len(self._cursor.starts(0))
 
     def __iter__(self) -> Iterator[Any]:
-        return self._rest_of_epoch(self._cursor)
+        return self._loop(self._cursor)
 
-    def _rest_of_epoch(self, cursor: Cursor) -> Iterator[Any]:
-        if cursor.spent:
-            cursor.go_to(cursor.epoch + 1)
-        epoch, starts = cursor.epoch, cursor.starts(cursor.position)
-        spans = (Span(epoch, start, min(start + cursor.batch_size, cursor.rows), start) for start in starts)
-        with closing(self._feed.shares(spans)) as shares:
-            for start, share in zip(starts, shares, strict=True):
-                cursor.pass_batch(start)
+    def _loop(self, cursor: Cursor) -> Iterator[Any]:
+        with closing(self._feed.shares(cursor.spans(cursor.next_loop))) as shares:
+            for share, _ in zip(shares, cursor.loop(), strict=True):
                 yield self._convert(share)
-        cursor.go_to(epoch + 1)
 
     def as_dataset(self) -> Any:
         """A `tf.data.Dataset` of `(columns, mask)`. Each pass over it is one loop over this loader."""
@@ -142,12 +136,13 @@ class Loader:
         if self._convert is not tensorflow_batch:
             raise InputError('as_dataset needs tensors. Build the loader with to="tensorflow".')
         (share,) = dataclasses.replace(self._feed.alone(), pad_to=self._feed.pad_to).shares([Span(0, 0, 1)])
-        return dataset(self._rest_of_epoch, self._cursor, tensorflow_batch(share), self._one_shape)
+        return dataset(self._loop, self._cursor, tensorflow_batch(share), self._one_shape)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`. For the current epoch the position stays, so a resume loses nothing."""
-        if epoch != self._cursor.epoch or self._cursor.spent or self._cursor.position == 0:
-            self._cursor.set_origin(int(epoch), 0)
+        """Make the next loop take `epoch`. A state that was loaded in that epoch stays, so a resume repeats nothing."""
+        upcoming = self._cursor.next_loop
+        if epoch != upcoming.epoch or upcoming.position == 0:
+            self._cursor.set_origin(Point(int(epoch)))
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """Where the loop is, as plain values. The state is the same on all ranks.
@@ -158,8 +153,7 @@ class Loader:
         """
         if steps is not None and (not hasattr(steps, "__index__") or steps < 0):
             raise InputError(f"steps={steps!r} must be a whole number, 0 or more.")
-        cursor = self._cursor.of_loop(steps)
-        where = {"epoch": cursor.epoch, "position": cursor.position}
+        where = self._cursor.of_loop(steps)._asdict()
         layout = self._feed.layout and self._feed.layout._asdict()
         return {"format": STATE_FORMAT, **where, "layout": layout, **self._identity()}
 
@@ -177,7 +171,7 @@ class Loader:
                     "would be lost or repeated. Build the loader as it was, or start again with set_epoch()."
                 )
         self._feed = dataclasses.replace(self._feed, layout=state["layout"] and Layout(**state["layout"]))
-        self._cursor.set_origin(state["epoch"], state["position"])
+        self._cursor.set_origin(Point(state["epoch"], state["position"]))
 
     def _identity(self) -> dict[str, Any]:
         feed = self._feed

@@ -17,7 +17,7 @@ from rampup.loader.batch import Batch, Share, as_numpy, nulls_error, to_batch
 from rampup.loader.cursor import Cursor
 from rampup.loader.ragged import Ragged
 
-Read = Callable[[Cursor], Iterator[Any]]  # the rest of a cursor's epoch, which moves that cursor
+Read = Callable[[Cursor], Iterator[Any]]  # one loop, which moves the cursor
 
 
 def tensorflow_batch(share: Share) -> Any:
@@ -104,6 +104,9 @@ class _CountedDataset(UnaryUnchangedStructureDataset):  # type: ignore[misc]
     def prefetch(self, *arguments: Any, **options: Any) -> Any:
         return _CountedDataset(super().prefetch(*arguments, **options), self._source)
 
+    def take(self, *arguments: Any, **options: Any) -> Any:
+        return _CountedDataset(super().take(*arguments, **options), self._source)
+
     def map(
         self, map_func: Any, num_parallel_calls: Any = None, deterministic: Any = None, *rest: Any, **options: Any
     ) -> Any:
@@ -128,7 +131,7 @@ class _CountedIterator(OwnedIterator):  # type: ignore[misc]
     """Counts the batches that Python takes. Those that a graph takes cannot be counted."""
 
     def __init__(self, dataset: Any, source: _Source, cursor: Cursor) -> None:
-        self._source, self._cursor = source, cursor
+        self._source, self._cursor, self._loop = source, cursor, cursor.loop()
         self._pass: _Pass | None = None
         self._counts = True
         super().__init__(dataset)
@@ -144,11 +147,12 @@ class _CountedIterator(OwnedIterator):  # type: ignore[misc]
         try:
             batch = super()._next_internal()
         except tf.errors.OutOfRangeError:
-            self._cursor.go_to(self._pass.reader.epoch)
+            if not self._cursor.starts(self._cursor.at.position):  # Otherwise `take` has ended the pass.
+                next(self._loop, None)
             raise
         finally:
             self._source.starting = None
-        self._cursor.advance()
+        next(self._loop)
         return batch
 
     def get_next_as_optional(self) -> Any:
