@@ -14,8 +14,8 @@ warnings.filterwarnings("ignore", ".*data prepare --shuffle")
 
 
 def decoded_share(folder, ranks):
-    rows, stream = [], ParquetFiles.stream
-    ParquetFiles.stream = lambda files, group, size: rows.append(group.rows) or stream(files, group, size)
+    rows, by_band = [], ParquetFiles.by_band
+    ParquetFiles.by_band = lambda files, group, *rest: rows.append(group.rows) or by_band(files, group, *rest)
     taken = sum(int(batch.mask.sum()) for rank in range(ranks) for batch in ours(folder, rank, ranks))
     return sum(rows) / taken
 

@@ -64,6 +64,54 @@ def test_set_epoch_after_a_resume_replays_nothing():
     assert [len(batch["x"]) for batch in second] == [4, 2]
 
 
+def epoch(number, count=10, batch_size=4):
+    loader = Loader(numbers(count), batch_size)
+    loader.set_epoch(number)
+    return steps([loader])
+
+
+@pytest.mark.parametrize("batch_size", [4, 10])
+def test_a_look_at_the_first_batch_changes_nothing(batch_size):
+    loader = Loader(numbers(10), batch_size)
+    for number in range(2):
+        next(iter(loader))
+        next(kept := iter(loader))
+        assert steps([loader]) == epoch(number, batch_size=batch_size)
+        kept.close()
+
+
+def test_a_loop_that_was_left_later_is_followed_by_the_whole_next_epoch():
+    loader = Loader(numbers(10), 4)
+    steps([loader], 2)
+    assert loader.state_dict()["position"] == 8
+    assert steps([loader]) == epoch(1)
+
+
+def test_set_epoch_goes_back_to_the_start_of_an_epoch_that_was_left():
+    loader = Loader(numbers(10), 4)
+    steps([loader], 2)
+    loader.set_epoch(0)
+    assert steps([loader]) == epoch(0)
+
+
+def test_a_loaded_state_outlasts_a_look_and_serves_one_loop():
+    loader = Loader(numbers(10), 4)
+    loader.load_state_dict(loader.state_dict() | {"epoch": 3, "position": 4})
+    next(iter(loader))
+    loader.set_epoch(3)
+    assert steps([loader]) == epoch(3)[1:]
+    assert steps([loader]) == epoch(4)
+
+
+def test_a_look_from_within_a_loop_moves_neither_the_loop_nor_its_state():
+    loader, states = Loader(numbers(10), 4), []
+    for _ in loader:
+        next(iter(loader))
+        states.append([loader.state_dict()[name] for name in ("epoch", "position")])
+    assert states == [[0, 4], [0, 8], [0, 10]]
+    assert steps([loader]) == epoch(1)
+
+
 def test_a_state_for_other_data_is_refused():
     with pytest.raises(InputError, match="lost or repeated"):
         Loader({"x": np.arange(10) + 1}, 2).load_state_dict(Loader(numbers(10), 2).state_dict())
@@ -142,6 +190,8 @@ def test_rows_made_from_a_range_are_the_same_at_any_batch_size():
         ({"x": np.arange(0)}, {}, "no rows"),
         ((np.arange(3), np.arange(3)), {}, "Name the columns"),
         (iter([1]), {}, "not a source"),
+        ({"x": [2**63 + 1, -1]}, {}, "'x' has whole numbers that a float would round"),
+        ({"x": [2**60 + 1, 0.5]}, {}, "'x' has whole numbers that a float would round"),
         (numbers(3), {"columns": ["xx"]}, "Did you mean 'x'"),
         (numbers(3), {"rank": 2, "world_size": 2}, "does not fit"),
         (numbers(1), {"last_batch": "drop"}, "leaves nothing"),

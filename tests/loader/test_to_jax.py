@@ -38,7 +38,7 @@ def test_lists_are_padded_to_one_width_and_never_cut():
         list(Loader(lists, 3, to="jax", list_length=2))
 
 
-@pytest.mark.parametrize("column", [[1, 2**40], [0.1, 0.5], ["a", "b"], [1, None]])
+@pytest.mark.parametrize("column", [[1, 2**40], np.uint64([1, 2**63]), [0.1, 0.5], ["a", "b"], [1, None]])
 def test_no_value_is_changed_on_the_way(column):
     with pytest.raises(InputError, match="Column 'x'"):
         list(Loader({"x": column}, 2, to="jax"))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,19 @@ from pyarrow import types
 from rampup.errors import InputError, unknown
 from rampup.loader.ragged import Ragged
 
+_ROUNDS_CENTS = 1e13  # A float64 keeps 15 digits, so from here on it may change an amount or an id.
+
 
 def check_schema(schema: pa.Schema, fill_nulls: Mapping[str, Any]) -> None:
     """Raises `InputError` for a column that has no place in a batch, or a filler that does not suit its column."""
     table = _flattened(pa.Table.from_batches([], schema))
-    for name, count in Counter(table.schema.names).items():
+    names = Counter(table.schema.names)
+    for name, count in names.items():
         if count > 1:
             raise InputError(f"There are {count} columns named {name!r}. Rename one of them.")
     for name in fill_nulls:
-        if name not in table.schema.names:
-            raise unknown("column in fill_nulls", name, table.schema.names)
+        if name not in names:
+            raise unknown("column in fill_nulls", name, names)
     from_arrow(table, fill_nulls)
 
 
@@ -89,12 +93,20 @@ def _numeric(array: pa.Array) -> pa.Array:
     if types.is_null(kind):
         return array.cast(pa.float32())
     if types.is_decimal(kind):
-        # By way of text, which gives the nearest float. Arrow's own cast can be a bit off.
-        return array.cast(pa.int64()) if kind.scale <= 0 else array.cast(pa.string()).cast(pa.float64())
+        return array.cast(pa.int64()) if kind.scale <= 0 else _nearest_floats(array)
     if types.is_time(kind):
         ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         return ticks.cast(pa.int64()).cast(pa.duration(kind.unit))
     return array
+
+
+def _nearest_floats(decimals: pa.Array) -> pa.Array:
+    floats = decimals.cast(pa.string()).cast(pa.float64())  # Arrow's own cast can be a bit off.
+    large = np.abs(floats.to_numpy(zero_copy_only=False)) >= _ROUNDS_CENTS
+    for written in decimals.filter(large).to_pylist():
+        if Decimal(repr(float(written))) != written:
+            raise InputError(f"holds {written}, which a float64 would round. Store it as whole numbers or as text")
+    return floats
 
 
 def _filled(array: pa.Array, filler: Any) -> pa.Array:

@@ -3,6 +3,7 @@
 A column is an array, a tensor or a `Ragged`. Text stays in Arrow, which is compact, until it is taken.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,15 +62,16 @@ class Collector:
     """
 
     def __init__(self, rows: int) -> None:
-        self._rows, self._done = rows, 0
+        self._rows = rows
+        self._done: Counter[str] = Counter()
         self._values: dict[str, _Growing] = {}
         self._lengths: dict[str, _Growing] = {}
         self._types: dict[str, Any] = {}
 
     def add(self, columns: Mapping[str, Any], types: Mapping[str, Any] | None = None) -> None:
-        self._done += len(next(iter(columns.values())))
-        share = self._done / self._rows
         for name, column in columns.items():
+            self._done[name] += len(column)
+            share = self._done[name] / self._rows
             values = self._values.setdefault(name, _Growing())
             if isinstance(column, Ragged):
                 self._lengths.setdefault(name, _Growing()).add(column.lengths, share)

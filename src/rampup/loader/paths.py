@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from rampup.disk import expanded
 from rampup.errors import InputError
+from rampup.loader.table_formats import refuse_tables
 
 PathLike = str | os.PathLike[str]
-
-_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
 class Found(NamedTuple):
@@ -65,7 +64,8 @@ def _expand(
         # A pattern that spells out an ending has said what it wants.
         ending = path.suffix if path.suffix and not glob.has_magic(path.suffix) else None
     visible = [match for match in matches if not any(map(hidden, match.relative_to(root).parts))]
-    files = (file for match in visible for file in walk(match, hidden))
+    files = [file for match in visible for file in walk(match, hidden)]
+    refuse_tables(files)
     while among_others and "=" in root.name:  # Of several partitions, each is named by its own folder.
         root = root.parent
     return {Found(file.absolute(), root.absolute()) for file in files if file.suffix == ending or wanted(file)}
@@ -76,10 +76,5 @@ def walk(path: Path, hidden: Callable[[str], bool]) -> Iterator[Path]:
         yield path
         return
     for entry in path.iterdir():
-        if entry.name in _TABLE_LOGS:
-            raise InputError(
-                f"{path} is a {_TABLE_LOGS[entry.name]} table, whose files also hold deleted and replaced rows. Export "
-                "it as plain Parquet, or list its current files."
-            )
         if not hidden(entry.name):
             yield from walk(entry, hidden)

@@ -103,6 +103,8 @@ def _column(name: str, values: Any, filler: Any) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return arrow_column(name, values, filler)
     nullable = hasattr(getattr(values, "dtype", None), "na_value")  # pandas's own types
+    if hasattr(values, "to_arrow") and values.null_count():  # Polars would make floats of whole numbers with nulls.
+        return arrow_column(name, values.to_arrow(), filler)
     if not nullable and filler is None and (array := _numpy_column(name, values)) is not None:
         return array
     try:
@@ -122,6 +124,10 @@ def _numpy_column(name: str, values: Any) -> NDArray[Any] | None:
         return None
     if array.ndim == 0:
         raise InputError(f"Column {name!r} is a single {type(values).__name__}. It needs one entry per row.")
+    if isinstance(values, list | tuple) and array.dtype.kind == "f":
+        large = np.abs(array) >= np.float64(2**53)
+        if large.any() and (np.array(values, object)[large] != array[large].astype(object)).any():
+            raise InputError(f"Column {name!r} has whole numbers that a float would round. Pass an array of one type.")
     return None if array.dtype == object and isinstance(first, Number | np.bool_ | np.ndarray | list) else array
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rampup import InputError, Loader, Ragged
-from rampup.loader.parquet.files import ParquetFiles
+from rampup.loader.parquet.files import MAX_COLUMNS, ParquetFiles
 
 
 def save(path, **columns):
@@ -171,15 +171,108 @@ def test_long_text_that_repeats_counts_at_its_decoded_size(tmp_path):
     assert ParquetFiles([tmp_path]).bytes == pytest.approx(2000 * 3000, rel=0.05)
 
 
-def test_files_are_found_whatever_parquet_ending_they_have_and_tables_with_a_history_are_refused(tmp_path):
+def test_files_are_found_whatever_parquet_ending_they_have(tmp_path):
     for name in ("a.parquet.gzip", "b.pqt", "c.snappy", "000_0", "a.parquet.bak"):
         pq.write_table(pa.table({"x": [1]}), tmp_path / name)
     assert ParquetFiles([tmp_path]).rows == 4
-    (tmp_path / "_delta_log").mkdir()
-    with pytest.raises(InputError, match="Delta Lake table"):
-        ParquetFiles([tmp_path])
 
 
 def test_partitions_that_are_listed_keep_their_column(tmp_path):
     pq.write_to_dataset(pa.table({"x": [1, 2, 3], "y": [4, 5, 6]}), tmp_path, partition_cols=["y"])
     assert next(iter(Loader([tmp_path / "y=4", tmp_path / "y=6"], 2, shuffle=False)))["y"].tolist() == [4, 6]
+
+
+@pytest.mark.parametrize(
+    ("key", "train", "valid", "expected"),
+    [
+        ("month", "01", "10", [1, 10]),
+        ("shop", "7", "-8", [7, -8]),
+        ("shop", "007", "7", ["007", "7"]),
+        ("shop", "12", "A1", ["12", "A1"]),
+        ("shop", "1", "1%D9%A3", ["1", "1\u0663"]),
+        ("shop", "1", str(2**64), ["1", str(2**64)]),
+        ("shop", "__HIVE_DEFAULT_PARTITION__", "a+b%20100%", [None, "a+b 100%"]),
+    ],
+)
+@pytest.mark.parametrize(
+    "layout", ["{split}/{key}={value}", "all/year=2024/{key}={value}", "split={split}/{key}={value}"]
+)
+def test_a_partition_key_has_one_type_whichever_folders_are_read(tmp_path, layout, key, train, valid, expected):
+    folders = [
+        layout.format(split=split, key=key, value=value) for split, value in (("train", train), ("valid", valid))
+    ]
+    for folder in folders:
+        save(tmp_path / folder / "a.parquet", x=[1])
+    columns = [everything(f"{tmp_path}/{folder.replace(f'{key}=', f'{key}[=]')}")[key] for folder in folders]
+    assert [column.item() for column in columns] == expected
+    assert {column.dtype for column in columns} == {everything(tmp_path)[key].dtype}
+
+
+def test_escapes_that_would_merge_two_partitions_are_refused(tmp_path):
+    save(tmp_path / "shop=caf%E9/a.parquet", x=[1])
+    with pytest.raises(InputError, match="caf%E9 are not UTF-8"):
+        Loader(tmp_path, 1)
+
+
+def save_int96(path, **columns):
+    pq.write_table(pa.table(columns), path, use_deprecated_int96_timestamps=True, store_schema=False)
+    return path
+
+
+FAR = [dt.datetime(9999, 12, 31, 23, 59, 59, 999_999), dt.datetime(1, 1, 1), None]
+
+
+@pytest.mark.parametrize("to", ["numpy", "torch"])
+def test_int96_times_are_read_as_written(tmp_path, to):
+    nanos = pa.array([1, -1, 1000], pa.timestamp("ns"))
+    nested = {"list": [FAR, [], []], "struct": [{"at": each, "x": np.nan} for each in FAR]}
+    batch = everything(save_int96(tmp_path / "a.parquet", far=FAR, nanos=nanos, **nested), to=to)
+    assert batch["far"].tolist() == FAR
+    assert batch["list"].tolist() == [FAR, [], []]
+    assert batch["struct.at"].tolist() == FAR
+    assert batch["nanos"].astype("datetime64[ns]").astype(np.int64).tolist() == [1, -1, 1000]
+
+
+def test_int96_times_that_no_one_unit_holds_are_refused_by_column(tmp_path):
+    save_int96(tmp_path / "a.parquet", at=FAR)
+    save_int96(tmp_path / "b.parquet", at=pa.array([1], pa.timestamp("ns")))
+    with pytest.raises(InputError, match=r"'at' of .*a\.parquet cannot be read as it was written"):
+        everything(tmp_path)
+
+
+def test_int96_nanoseconds_after_the_first_rows_are_not_dropped(tmp_path):
+    save_int96(tmp_path / "a.parquet", at=pa.array([0] * 5000 + [1], pa.timestamp("ns")))
+    with pytest.raises(InputError, match=r"'at' of .* cannot be read as it was written"):
+        everything(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [[2**53 + 1], [0.5]],
+        [pa.array([2**63], pa.uint64()), [-1]],
+        [[Decimal("1.15")], pa.array([0.5], pa.float32())],
+        [[[Decimal(2**60 + 1)]], [[0.5]]],
+        [[Decimal("9007199254740993.00")]],
+        [[Decimal("1234567890123456.78")]],
+        [[Decimal(2**64)]],
+        [pa.array([1], pa.timestamp("us")), pa.array([1], pa.timestamp("us", "CET"))],
+    ],
+)
+def test_a_value_that_the_columns_type_would_change_is_refused(tmp_path, parts):
+    for number, values in enumerate(parts):
+        save(tmp_path / f"{number}.parquet", x=values)
+    with pytest.raises(InputError, match="Column 'x'"):
+        everything(tmp_path)
+
+
+def test_large_values_that_fit_their_type_are_kept(tmp_path):
+    columns = {"u": pa.array([2**64 - 1], pa.uint64()), "d": [Decimal("9007199254740992.00")]}
+    batch = everything(save(tmp_path / "a.parquet", **columns), to="torch")
+    assert [batch[name].item() for name in columns] == [2**64 - 1, 2**53]
+
+
+def test_a_file_past_the_limit_of_columns_is_refused(tmp_path):
+    save(tmp_path / "a.parquet", **dict.fromkeys(map(str, range(MAX_COLUMNS + 1)), pa.array([1])))
+    with pytest.raises(InputError, match="10,001 columns, and the limit is 10,000"):
+        Loader(tmp_path, 1)

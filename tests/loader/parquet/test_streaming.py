@@ -6,16 +6,19 @@ import tempfile
 import threading
 from itertools import islice, pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rampup import InputError, Loader
+from rampup import InputError, Loader, RunError
 from rampup.loader import lanes
+from rampup.loader.parquet import scratch
 from rampup.loader.parquet.files import ParquetFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*data prepare --shuffle")
@@ -55,8 +58,8 @@ def flat(steps):
 @pytest.fixture
 def decoded(monkeypatch):
     """The row groups that are decoded, one entry each time."""
-    groups, stream = [], ParquetFiles.stream
-    monkeypatch.setattr(ParquetFiles, "stream", lambda self, *task: groups.append(task[0]) or stream(self, *task))
+    groups, by_band = [], ParquetFiles.by_band
+    monkeypatch.setattr(ParquetFiles, "by_band", lambda self, *task: groups.append(task[0]) or by_band(self, *task))
     return groups
 
 
@@ -189,6 +192,52 @@ def test_a_huge_row_group_is_decoded_once_for_all_ranks_and_epochs(tmp_path, dec
     assert len(decoded) == 1
     del loaders
     assert list(abandoned.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize(("in_memory", "used"), [([], "tmp"), (["tmp"], "var"), (["tmp", "var"], "cache")])
+def test_scratch_never_lands_in_memory(tmp_path, monkeypatch, in_memory, used):
+    mount_in_memory(tmp_path, monkeypatch, in_memory)
+    with pytest.warns(UserWarning, match=f"temporary files under {tmp_path / used}"):
+        loader = Loader(write(tmp_path, [5000]) / "000.parquet", 500, memory_budget=50_000)
+    next(iter(loader))
+    assert {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.arrow")} == {used}
+
+
+def test_scratch_is_refused_where_there_is_only_memory(tmp_path, monkeypatch):
+    mount_in_memory(tmp_path, monkeypatch, ["tmp", "var", "cache"])
+    with pytest.raises(RunError, match="Set TMPDIR to a disk"):
+        Loader(write(tmp_path, [5000]), 500, memory_budget=50_000)
+
+
+def mount_in_memory(root, monkeypatch, names):
+    for name in ("tmp", "var"):
+        (root / name).mkdir()
+    mounts = [SimpleNamespace(mountpoint=str(root / name), fstype="tmpfs") for name in names]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setattr(tempfile, "tempdir", str(root / "tmp"))
+    monkeypatch.setattr(scratch, "_LASTING_TMP", root / "var")
+    monkeypatch.setattr(scratch, "user_cache_path", lambda name: root / "cache")
+
+
+@pytest.mark.parametrize(("memory_budget", "group_rows"), [("2GiB", 70), ("300kB", 2), ("300kB", 600)])
+def test_a_wide_table_of_every_kind_of_column_keeps_its_rows_together(tmp_path, memory_budget, group_rows):
+    kinds = [
+        lambda row: row**5,  # It outgrows each narrow type in turn.
+        lambda row: -row / 2,
+        lambda row: None if row == 400 else row,
+        lambda row: [row] * (row % 3),
+        lambda row: [row / 2] * (row % 3),
+        lambda row: [-row] * (row % 3 + (row == 500)),  # as long as its neighbours, but for one row
+        lambda row: [None if row == 301 else row] * (row % 3),
+        lambda row: [str(row)] * (row % 3),
+        lambda row: row % 2 == 0,
+        str,
+    ]
+    table = pa.table({f"c{n}": [kinds[n % 10](row) for row in range(600)] for n in range(35)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=group_rows)
+    for batch in Loader(tmp_path, 250, memory_budget=memory_budget):
+        assert list(batch) == table.schema.names
+        assert {name: column.tolist() for name, column in batch.items()} == table.take(batch.index).to_pydict()
 
 
 def test_one_wide_file_sends_only_itself_to_scratch(tmp_path):

@@ -5,6 +5,7 @@ from typing import Any
 
 from rampup.loader.lanes import USUAL_LANES, Layout
 from rampup.loader.parquet.files import ParquetFiles
+from rampup.loader.parquet.scratch import scratch_disk
 
 _SAMPLED_GROUPS = 48
 _REMEDY = "`rampup data prepare --shuffle` rewrites the data into small shuffled row groups."
@@ -17,7 +18,8 @@ def layout_warnings(files: ParquetFiles, layout: Layout | None, ranks: int) -> l
     if spilled := list(compress(files.groups, layout.piece_rows(len(files.groups)))):
         warnings.append(
             f"Row groups of up to {max(group.rows for group in spilled):,} rows are too large for the memory budget, "
-            f"so about {sum(group.bytes for group in spilled) / 2**20:,.1f} MiB is first decoded into temporary files."
+            f"so about {sum(group.bytes for group in spilled) / 2**20:,.1f} MiB is first decoded into temporary files "
+            f"under {scratch_disk()}."
         )
     if layout.lanes < max(ranks, USUAL_LANES):
         warnings.append(

@@ -1,12 +1,8 @@
 """Many Parquet files as one list of row groups."""
 
 import hashlib
-import os
 import re
 from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,22 +12,20 @@ from pyarrow import types
 
 from rampup.errors import InputError
 from rampup.loader.arrow import plain_type
-from rampup.loader.parquet.schemas import common_schema, partition_values
+from rampup.loader.parquet.decoding import BUFFER_BYTES, Decoder, File, footer_of, naming, stamp
+from rampup.loader.parquet.schemas import common_schema, innermost, partition_types, partition_values
 from rampup.loader.paths import PathLike, find_files
+
+MAX_COLUMNS = 10_000  # Five times the widest tables that users bring.
 
 _MAGIC = b"PAR1"
 _ENDINGS = (".parquet", ".parq", ".pq", ".pqt")
 _VAGUE_ENDING = re.compile(r"|\.(snappy|gzip|gz|zstd|zst|brotli|lz4|\d+)")
-_MEASURED_FILES, _MEASURED_ROWS = 32, 256  # at most, for the size of text. Guesses, as are the next two.
+_MEASURED_FILES, _MEASURED_ROWS = 32, 256  # at most, for the size of text. Guesses, as are the rest.
 _SAMPLED_BYTES = 2**16  # at each end of a file, for the fingerprint
-_BUFFER_BYTES = 2**20
-
-
-@dataclass(frozen=True, eq=False)
-class File:
-    path: Path
-    stamp: tuple[int, int]  # size and time of change, when it was opened
-    partition: dict[str, Any]
+_INT96_ROWS = 4096  # Times are in nanoseconds if one of a file's first so many needs it, and else in microseconds.
+_BAND_COLUMNS = 16  # Each column that is being decoded holds up to 3 MB of pages.
+_BAND_BYTES = 2**21  # So little at a time stays in the cache until it is stored.
 
 
 class Group(NamedTuple):
@@ -58,18 +52,24 @@ class ParquetFiles:
         self.rows = 0
         schemas, digest = {}, hashlib.blake2b(digest_size=8)
         text_bytes, measured_at = 0.0, -len(found)
+        chosen, key_types = None if columns is None else set(columns), partition_types(found)
         for (path, _), partition in zip(found, partition_values(found), strict=True):
-            with _naming(path):
-                self.files.append(file := File(path, _stamp(path), partition))
-                footer = _footer(file)
-                stored = footer.schema.to_arrow_schema()
+            with naming(path):
+                self.files.append(file := File(path, stamp(path), partition))
+                footer = footer_of(file)
+                if footer.num_columns > MAX_COLUMNS:
+                    raise InputError(
+                        f"{path} has {footer.num_columns:,} columns, and the limit is {MAX_COLUMNS:,}. Store columns "
+                        "of one kind together, as one column of lists."
+                    )
                 digest.update(_sample(path, footer.serialized_size) + repr(partition).encode())
                 if not footer.num_rows:  # Writers often give an empty file no types at all.
                     continue
-                leaves = [leaf for leaf in _leaves(stored) if columns is None or leaf.column in columns]
+                stored = _stored_schema(file, chosen)
+                leaves = [leaf for leaf in _leaves(stored) if chosen is None or leaf.column in chosen]
                 if len(self.files) - measured_at >= len(found) / _MEASURED_FILES:
                     text_bytes, measured_at = _text_bytes_per_row(file, leaves), len(self.files)
-            added = [(name, value.type) for name, value in partition.items() if name not in stored.names]
+            added = [(name, key_types[name]) for name in partition if name not in stored.names]
             schemas[path] = pa.schema([*stored, *added])
             self._add_groups(file, leaves, text_bytes, len(added))
         if not schemas and not allow_empty:
@@ -77,11 +77,15 @@ class ParquetFiles:
             which = f"{first} has" if len(found) == 1 else f"All {len(found):,} files, from {first} on, have"
             raise InputError(f"{which} no rows. Check what wrote the data.")
         self.schema = common_schema(schemas, columns, optional)
+        fields = list(self.schema)
+        self.bands = [
+            pa.schema(fields[start : start + _BAND_COLUMNS]) for start in range(0, len(fields), _BAND_COLUMNS)
+        ]
         self.bytes = sum(group.bytes for group in self.groups)
         self.fingerprint = digest.hexdigest()
 
     def _add_groups(self, file: File, leaves: Sequence["_Leaf"], text_per_row: float, added_columns: int) -> None:
-        footer = _footer(file)
+        footer = footer_of(file)
         for number, group in enumerate(map(footer.row_group, range(footer.num_row_groups))):
             if rows := group.num_rows:
                 text = max(sum(leaf.decoded_bytes(group) for leaf in leaves if leaf.is_text), rows * text_per_row)
@@ -90,58 +94,27 @@ class ParquetFiles:
                 self.groups.append(Group(file, number, self.rows, rows, size))
                 self.rows += rows
 
-    def stream(self, group: Group, rows: int) -> Iterator[pa.Table]:
-        """A group in parts of `rows` rows, but for the last. It is never held whole."""
-        with self._opened(group.file) as (reader, names):
-            held = pa.Table.from_batches([], self.schema)
-            for batch in reader.iter_batches(rows, [group.number], names, use_threads=False):
-                part = self._conformed(pa.Table.from_batches([batch]), group.file)
-                held = pa.concat_tables([held, part]) if len(held) else part
-                if len(held) >= rows:
-                    yield held.slice(0, rows)
-                    held = held.slice(rows)
-            if len(held):
-                yield held
-
     def tables(self, groups: Sequence[Group] | None = None, most_bytes: int = 2**25) -> Iterator[pa.Table]:
         """The rows of some groups, by default all, in parts of about `most_bytes` or less."""
         for group in groups or self.groups:
-            yield from self.stream(group, max(1, min(group.rows, most_bytes * group.rows // group.bytes)))
+            rows = max(1, min(group.rows, most_bytes * group.rows // group.bytes))
+            yield from Decoder(group.file).parts(group.number, rows, self.schema)
+
+    def by_band(self, group: Group, multiple: int = 1) -> Iterator[Iterator[pa.Table]]:
+        """For each of `bands` in turn, its parts of a group. They have a `multiple` of rows, but for the last.
+
+        With a few columns at a time, neither the memory nor the number of parts grows with the width of the table.
+        """
+        fitting = min(group.rows, len(self.bands) * _BAND_BYTES * group.rows // group.bytes)
+        decoder, rows = Decoder(group.file), max(1, fitting // multiple) * multiple
+        return (decoder.parts(group.number, rows, band) for band in self.bands)
 
     def statistics(self, group: Group, names: Container[str]) -> dict[str, Any]:
         """The footer's statistics of those of these columns that are not nested and have any."""
-        footer = _footer(group.file)
+        footer = footer_of(group.file)
         chunks = map(footer.row_group(group.number).column, range(footer.num_columns))
         chosen = (chunk for chunk in chunks if chunk.path_in_schema in names)
         return {chunk.path_in_schema: chunk.statistics for chunk in chosen if chunk.statistics}
-
-    @contextmanager
-    def _opened(self, file: File) -> Iterator[tuple[pq.ParquetFile, list[str]]]:
-        with _naming(file.path):
-            if _stamp(file.path) != file.stamp:
-                raise InputError(f"{file.path} has changed since it was opened. Start again once it is complete.")
-            options = {"pre_buffer": False, "buffer_size": _BUFFER_BYTES, "page_checksum_verification": True}
-            with pq.ParquetFile(file.path, metadata=_footer(file), **options) as reader:
-                stored = set(reader.schema_arrow.names)
-                yield reader, [name for name in self.schema.names if name in stored]
-
-    def _conformed(self, table: pa.Table, file: File) -> pa.Table:
-        if table.schema == self.schema:
-            return table
-        columns, stored = [], set(table.schema.names)
-        for field in self.schema:
-            if field.name in stored:
-                column = table[field.name]
-            else:
-                column = pa.repeat(file.partition.get(field.name, pa.scalar(None, field.type)), len(table))
-            try:
-                columns.append(column if column.type == field.type else column.cast(field.type))
-            except pa.ArrowException as error:
-                raise InputError(
-                    f"Column {field.name!r} of {file.path} does not fit the {field.type} that the other files call "
-                    f"for: {error}. Rewrite the files with one type."
-                ) from None
-        return pa.Table.from_arrays(columns, schema=self.schema)
 
 
 def is_parquet(path: Path) -> bool:
@@ -156,32 +129,26 @@ def column_names(place: PathLike) -> set[str]:
     """Lists the columns that any of the files has, whether or not their types agree."""
     found, names = find_files([place], is_parquet, "Parquet files"), set()
     for (path, _), partition in zip(found, partition_values(found), strict=True):
-        with _naming(path):
+        with naming(path):
             names |= {*pq.read_schema(path).names, *partition}
     return names
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except (OSError, pa.ArrowException) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise InputError(f"Cannot read {path}: {os.strerror(error.errno)}.") from None
-        reason = str(error).strip().splitlines()[0].partition(". ")[0].rstrip(".")
-        raise InputError(f"{path} is cut short, damaged or not Parquet ({reason}). Replace or remove it.") from None
+def _first_group(file: File) -> int:
+    footer = footer_of(file)
+    return next(number for number in range(footer.num_row_groups) if footer.row_group(number).num_rows)
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
-
-
-@lru_cache(maxsize=32)
-def _footer(file: File) -> pq.FileMetaData:
-    return pq.read_metadata(file.path)
+def _stored_schema(file: File, chosen: Container[str] | None) -> pa.Schema:
+    """A file's own types. INT96 has no unit, so its first rows choose one."""
+    schema = footer_of(file).schema
+    if all(column.physical_type != "INT96" for column in schema):
+        return schema.to_arrow_schema()
+    decoder = Decoder(file)
+    times = [name for name in decoder.int96_columns if chosen is None or name in chosen]
+    first_rows = next(decoder.as_stored(_first_group(file), _INT96_ROWS, times))
+    fields = {field.name: field for field in first_rows.schema}
+    return pa.schema(fields.get(field.name, field) for field in schema.to_arrow_schema())
 
 
 def _sample(path: Path, footer_bytes: int) -> bytes:
@@ -214,24 +181,19 @@ class _Leaf(NamedTuple):
 
 def _text_bytes_per_row(file: File, leaves: Sequence[_Leaf]) -> float:
     """Measures text on the first rows. Repeated text is stored once, so the footer's size can be far too small."""
-    footer = _footer(file)
-    first = next(group for group in map(footer.row_group, range(footer.num_row_groups)) if group.num_rows)
+    first = footer_of(file).row_group(_first_group(file))
     text = [leaf for leaf in leaves if leaf.is_text]
     if not any(first.column(leaf.number).has_dictionary_page for leaf in text):
         return 0
     stored = sum(leaf.decoded_bytes(first) for leaf in text)
-    rows = max(1, min(_MEASURED_ROWS, _BUFFER_BYTES * first.num_rows // stored))
-    with pq.ParquetFile(file.path, metadata=footer, pre_buffer=False, buffer_size=_BUFFER_BYTES) as reader:
-        batch = next(reader.iter_batches(rows, columns=list({leaf.column for leaf in text}), use_threads=False))
-    plain = (column.dictionary_decode() if types.is_dictionary(column.type) else column for column in batch.columns)
-    return float(sum(column.nbytes for column in plain) / len(batch))
+    rows = max(1, min(_MEASURED_ROWS, BUFFER_BYTES * first.num_rows // stored))
+    decoder, size = Decoder(file), 0
+    for name in {leaf.column for leaf in text}:
+        column = next(decoder.as_stored(_first_group(file), rows, [name]))[name].chunk(0)
+        size += (column.dictionary_decode() if types.is_dictionary(column.type) else column).nbytes
+    return size / len(column)
 
 
 def _leaves(schema: pa.Schema) -> list[_Leaf]:
-    def innermost(kind: pa.DataType) -> list[pa.DataType]:
-        kind = getattr(kind, "storage_type", kind)
-        inner = [leaf for number in range(kind.num_fields) for leaf in innermost(kind.field(number).type)]
-        return inner or [kind.value_type if types.is_dictionary(kind) else kind]
-
     found = [(field, leaf) for field in schema for leaf in innermost(field.type)]
     return [_Leaf(number, field.name, leaf, leaf != field.type) for number, (field, leaf) in enumerate(found)]

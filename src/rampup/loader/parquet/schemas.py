@@ -1,5 +1,6 @@
-"""One schema for files whose schemas differ harmlessly."""
+"""One schema for files whose schemas differ harmlessly, with a column for each key of `key=value` folders."""
 
+import glob
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,8 +15,11 @@ from rampup.loader.arrow import plain_type
 from rampup.loader.paths import Found
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"  # Hive's name for null
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")  # Any of 18 digits fits in an int64.
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_WHOLE_NUMBER = re.compile(rf"0|-?[1-9][0-9]{{0,17}}|{_NULL}")  # Any of 18 digits fits in an int64.
+_CALENDAR_KEY = re.compile(r"(.*_)?(month|week|day|hour|minute|second)", re.IGNORECASE)
+_CALENDAR_NUMBER = re.compile(rf"{_WHOLE_NUMBER.pattern}|0[0-9]{{1,2}}")
+_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?|holdout)(_?(set|data))?", re.I)
 
 
 def common_schema(
@@ -25,7 +29,7 @@ def common_schema(
     distinct: dict[pa.Schema, Path] = {}
     for path, schema in schemas.items():
         distinct.setdefault(schema.remove_metadata(), path)
-    names = list(dict.fromkeys(name for schema in distinct for name in schema.names))
+    names = dict.fromkeys(name for schema in distinct for name in schema.names)
     for name in columns or ():
         if name not in names:
             raise unknown("column", name, names)
@@ -36,9 +40,10 @@ def common_schema(
 def _common_type(name: str, files: Mapping[pa.Schema, Path], optional: bool) -> pa.DataType:
     kinds = {}
     for schema, path in files.items():
-        if schema.names.count(name) > 1:
+        places = schema.get_all_field_indices(name)
+        if len(places) > 1:
             raise InputError(f"{path} has several columns named {name!r}. Leave that name out with columns=.")
-        if name in schema.names:
+        if places:
             kinds[path] = schema.field(name).type
     if not optional and (lacking := [path for path in files.values() if path not in kinds]):
         raise InputError(
@@ -63,24 +68,70 @@ def _promoted(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         second = pa.timestamp(second.unit, first.tz)  # Both hold UTC. The zone is only for show.
     try:
         both = [pa.schema([("", first)]), pa.schema([("", second)])]
-        return pa.unify_schemas(both, promote_options="permissive").field(0).type
+        common = pa.unify_schemas(both, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
+    rounds_decimals = _decimals(common) < max(_decimals(first), _decimals(second))
+    return None if rounds_decimals else common
 
 
-def _partition_texts(file: Found) -> dict[str, str]:
-    pairs = [folder.split("=", 1) for folder in file.path.relative_to(file.root).parts[:-1] if "=" in folder]
-    return {unquote(name): unquote(text) for name, text in pairs}
+def innermost(kind: pa.DataType) -> list[pa.DataType]:
+    """The types of the values within a column, in the order in which Parquet stores them."""
+    kind = getattr(kind, "storage_type", kind)
+    inner = [leaf for number in range(kind.num_fields) for leaf in innermost(kind.field(number).type)]
+    return inner or [kind.value_type if types.is_dictionary(kind) else kind]
+
+
+def _decimals(kind: pa.DataType) -> int:
+    return sum(map(types.is_decimal, innermost(kind)))
 
 
 def partition_values(files: Sequence[Found]) -> list[dict[str, Any]]:
-    """For each file, the Arrow scalars that its `name=value` folders stand for. `007` is text and `7` a number."""
-    texts = [_partition_texts(file) for file in files]
-    values: list[dict[str, Any]] = [{} for _ in files]
-    for name in dict.fromkeys(name for each in texts for name in each):
-        given = [each[name] for each in texts if each.get(name, _NO_PARTITION) != _NO_PARTITION]
-        kind = pa.int64() if all(map(_WHOLE_NUMBER.fullmatch, given)) else pa.large_string()
-        for each, scalars in zip(texts, values, strict=True):
-            if name in each:
-                scalars[name] = pa.scalar(None if each[name] == _NO_PARTITION else each[name], pa.string()).cast(kind)
-    return values
+    """For each file, its folders' values as Arrow scalars that lose nothing. `007` is text and `7` a number.
+
+    Their `repr` is part of stored fingerprints. `partition_types` says which type the columns get.
+    """
+    texts = [dict(map(_key_and_value, _folders(file))) for file in files]
+    text_keys = {key for each in texts for key, text in each.items() if not _WHOLE_NUMBER.fullmatch(text)}
+
+    def scalar(key: str, text: str) -> pa.Scalar:
+        kind = pa.large_string() if key in text_keys else pa.int64()
+        return pa.scalar(None if text == _NULL else text, pa.string()).cast(kind)
+
+    keys = dict.fromkeys(key for each in texts for key in each)
+    return [{key: scalar(key, each[key]) for key in keys if key in each} for each in texts]
+
+
+def partition_types(files: Sequence[Found]) -> dict[str, pa.DataType]:
+    """Each key's type, from all the folders of the data set, so that it is the same whichever of them are read."""
+    read = {folder for file in files for folder in _folders(file)}
+    beside = {Path(match) for pattern in set(map(_all_like, read)) for match in glob.glob(pattern)}  # noqa: PTH207
+    kinds: dict[str, pa.DataType] = {}
+    for key, text in map(_key_and_value, read | beside):
+        number = _CALENDAR_NUMBER if _CALENDAR_KEY.fullmatch(key) else _WHOLE_NUMBER
+        kinds[key] = kinds.get(key, pa.int64()) if number.fullmatch(text) else pa.large_string()
+    return kinds
+
+
+def _folders(file: Found) -> list[Path]:
+    """Those below the root that name a value, from the top down."""
+    below_root = file.path.parents[: len(file.path.parts) - len(file.root.parts) - 1]
+    return [folder for folder in reversed(below_root) if "=" in folder.name]
+
+
+def _key_and_value(folder: Path) -> tuple[str, str]:
+    key, _, text = folder.name.partition("=")
+    try:
+        return unquote(key, errors="strict"), unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        raise InputError(f"The % escapes in the name of {folder} are not UTF-8. Write a plain % as %25.") from None
+
+
+def _all_like(folder: Path) -> str:
+    """A pattern for the folders of the same key: `data/train/year=1/shop=7` gives `data/*/year=*/shop=*/`."""
+    key, is_partition, _ = folder.name.partition("=")
+    if is_partition:
+        return f"{_all_like(folder.parent)}{glob.escape(key)}=*/"
+    if _SPLIT.fullmatch(folder.name):
+        return f"{_all_like(folder.parent)}*/"
+    return f"{glob.escape(str(folder))}/"

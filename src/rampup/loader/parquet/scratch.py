@@ -1,17 +1,40 @@
 """Row groups that are too large to hold, decoded once into files from which any piece can be read."""
 
 import os
+import platform
 import tempfile
 import weakref
+from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
+from platformdirs import user_cache_path
 
 from rampup.digests import short_digest
 from rampup.disk import holding, making, remove_unless_held
 from rampup.errors import RunError
 from rampup.loader.parquet.files import Group, ParquetFiles
+
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "rootfs")
+_LASTING_TMP = Path("/var/tmp")
+
+
+def scratch_disk() -> Path:
+    """`TMPDIR`, or the next usual place if that is in memory, where its files would count against the budget."""
+    in_memory = {each.mountpoint: each.fstype in _MEMORY_FILE_SYSTEMS for each in psutil.disk_partitions(all=True)}
+    temporary, cache = Path(tempfile.gettempdir()), user_cache_path("rampup") / platform.node()
+    for folder in (temporary, _LASTING_TMP, cache):
+        real = folder.resolve()
+        mounts = (in_memory[str(each)] for each in (real, *real.parents) if str(each) in in_memory)
+        if not next(mounts, False) and (folder != _LASTING_TMP or os.access(folder, os.W_OK)):
+            return folder
+    raise RunError(
+        f"Row groups are too large for the memory budget, and {temporary} is in memory too. Set TMPDIR to a disk, or "
+        "run `rampup data prepare --shuffle`."
+    )
 
 
 class Scratch:
@@ -22,33 +45,43 @@ class Scratch:
 
     def __init__(self, files: ParquetFiles) -> None:
         self._files = files
-        stamps = [(file.path, file.stamp) for file in files.files]
-        name = short_digest((stamps, str(files.schema)), 8)
-        self._folder = Path(tempfile.gettempdir(), f"rampup-scratch-{os.getuid()}", name)
         self._held: ExitStack | None = None
 
-    def read(self, group: Group, piece: int, piece_rows: int) -> pa.Table:
-        path = self._folder / f"{group.first}-{piece_rows}.arrow"
+    @cached_property
+    def _folder(self) -> Path:
+        stamps = [(file.path, file.stamp) for file in self._files.files]
+        name = short_digest((stamps, str(self._files.schema)), 8)
+        return scratch_disk() / f"rampup-scratch-{os.getuid()}" / name
+
+    def read(self, group: Group, piece: int, piece_rows: int) -> Iterator[pa.Table]:
+        """One piece of each band."""
+        folder = self._folder / f"{group.first}-{piece_rows}"
         try:
             self._hold()
-            with making(path) as partial:
+            with making(folder) as partial:
                 if partial:
-                    with pa.ipc.new_file(str(partial), self._files.schema) as writer:
-                        for table in self._files.stream(group, piece_rows):
-                            writer.write_table(table.combine_chunks())
-            with pa.OSFile(str(path)) as file:
-                return pa.Table.from_batches([pa.ipc.open_file(file).get_batch(piece)])
+                    self._write(group, piece_rows, partial)
+            for band in range(len(self._files.bands)):
+                with pa.OSFile(f"{folder}/{band}.arrow") as file:
+                    yield pa.Table.from_batches([pa.ipc.open_file(file).get_batch(piece)])
         except OSError as error:
             raise RunError(
                 f"A row group of {group.file.path} is too large for the memory budget, and {self._folder.parent} "
                 f"cannot take it ({error}). Set TMPDIR to a larger disk, or run `rampup data prepare --shuffle`."
             ) from None
 
+    def _write(self, group: Group, piece_rows: int, folder: Path) -> None:
+        folder.mkdir()
+        for band, parts in enumerate(self._files.by_band(group, piece_rows)):
+            with pa.ipc.new_file(f"{folder}/{band}.arrow", self._files.bands[band]) as writer:
+                for table in parts:
+                    writer.write_table(table.combine_chunks(), piece_rows)
+
     def _hold(self) -> None:
         if self._held:
             return
         root = self._folder.parent
-        root.mkdir(mode=0o700, exist_ok=True)
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if root.lstat().st_uid != os.getuid():
             raise PermissionError("it belongs to another user")
         for other in root.iterdir():

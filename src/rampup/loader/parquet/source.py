@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,6 @@ from rampup.loader.lanes import Layout, Piece, plan_layout
 from rampup.loader.parquet.files import Group, ParquetFiles
 from rampup.loader.parquet.scratch import Scratch
 from rampup.loader.paths import PathLike
-
-_DECODE_BYTES = 2**21  # So little at a time stays in the cache until it is stored.
 
 
 class Parquet:
@@ -46,7 +45,8 @@ class Parquet:
         group = self.files.groups[piece.group]
         if not piece.rows:
             return self._decoded([group])
-        return Columns(from_arrow(self._scratch.read(group, piece.part, piece.rows), self.fill_nulls))
+        bands = (from_arrow(table, self.fill_nulls) for table in self._scratch.read(group, piece.part, piece.rows))
+        return Columns({name: column for band in bands for name, column in band.items()})
 
     def fingerprint(self) -> str:
         return self.files.fingerprint
@@ -69,6 +69,7 @@ class Parquet:
 
     def _decoded(self, groups: Sequence[Group]) -> Columns:
         collector = Collector(sum(group.rows for group in groups))
-        for table in self.files.tables(groups, _DECODE_BYTES):
-            collector.add(from_arrow(table, self.fill_nulls))
+        for group in groups:
+            for table in chain.from_iterable(self.files.by_band(group)):
+                collector.add(from_arrow(table, self.fill_nulls))
         return collector.finish()
