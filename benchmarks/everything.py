@@ -13,8 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / "runs/figures"
 
-ALONE = """startup prototype_overhead ncf_quality large_model loaders streaming preparing faults guards sharding
-session_quality session_month digits jax_step stopwatch standard_models picture busy_machine"""
+ALONE = """startup prototype_overhead ncf_quality large_model loaders streaming loader_growth preparing faults guards
+sharding session_quality session_month digits jax_step stopwatch standard_models picture busy_machine"""
 BENCHMARKS = {name: [f"benchmarks/{name}.py"] for name in ALONE.split()} | {
     "speedup-neumf": ["benchmarks/speedup.py", "neumf"],
     "speedup-ncf": ["benchmarks/speedup.py", "ncf"],

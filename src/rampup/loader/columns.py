@@ -1,39 +1,80 @@
 """Columns in memory, from which any rows can be taken quickly.
 
-A column is an array, a tensor or a `Ragged`. Text stays in Arrow, which is compact, until it is taken.
+A column is an array, a tensor, a `Ragged` or a field of `Records`. Text stays in Arrow, which is compact, until it is
+taken.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rampup.loader.ragged import Ragged
 
-_NARROW_TYPES = tuple((np.dtype(kind), np.iinfo(kind).min, np.iinfo(kind).max) for kind in ("i1", "i2", "i4"))
+
+class Records:
+    """Columns that are stored row by row, so that taking a row misses the cache once and not for each column.
+
+    With `lengths` they are lists that are equally long in each row, and a record holds one value of each.
+
+    Args:
+        records: A structured array.
+        types: For each field in turn, its column's name and type. The field's own type may be narrower.
+        lengths: Of each row's lists.
+    """
+
+    def __init__(self, records: NDArray[Any], types: Mapping[str, Any], lengths: NDArray[Any] | None) -> None:
+        self._records, self._types, self._rows = records, types, None
+        if lengths is not None:  # As a binary value, a row is one copy for Arrow, where NumPy would index each value.
+            kind, offset_type = (pa.binary(), np.int32) if records.nbytes < 2**31 else (pa.large_binary(), np.int64)
+            self._byte_offsets = np.zeros(len(lengths) + 1, offset_type)
+            lengths.cumsum(dtype=offset_type, out=self._byte_offsets[1:])
+            self._byte_offsets *= records.itemsize
+            buffers = [None, pa.py_buffer(self._byte_offsets), pa.py_buffer(records.view(np.uint8))]
+            self._rows = pa.Array.from_buffers(kind, len(lengths), buffers)
+
+    def take(self, rows: NDArray[np.int64]) -> dict[str, Any]:
+        if self._rows is None:
+            return self._columns(self._records.take(rows, mode="wrap"), None)
+        _, offsets, values = pc.take(self._rows, rows, boundscheck=False).buffers()
+        offsets = np.frombuffer(offsets, self._byte_offsets.dtype, len(rows) + 1) // self._records.itemsize
+        records = np.frombuffer(values, self._records.dtype, offsets[-1])
+        return self._columns(records, offsets.astype(np.int64))
+
+    def _columns(self, records: NDArray[Any], offsets: NDArray[np.int64] | None) -> dict[str, Any]:
+        columns = {}
+        for field, (name, kind) in zip(records.dtype.names or (), self._types.items(), strict=True):
+            values = np.ascontiguousarray(records[field], kind)
+            columns[name] = values if offsets is None else Ragged(values, offsets)
+        return columns
 
 
 class Columns:
-    """Lists that share their `offsets` object have the places of their values worked out once."""
-
-    def __init__(self, columns: Mapping[str, Any], types: Mapping[str, Any] | None = None) -> None:
-        """`types` are what columns that are stored in narrower ones become when they are taken."""
-        self.stored, self.types = columns, types or {}
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self._names = list(columns)
+        self._records = list(dict.fromkeys(each for each in columns.values() if isinstance(each, Records)))
+        self._others = {name: each for name, each in columns.items() if not isinstance(each, Records)}
 
     def take(self, rows: NDArray[np.int64]) -> dict[str, Any]:
-        taken, runs = {}, {}
-        for name, column in self.stored.items():
-            if not isinstance(column, Ragged):
-                taken[name] = _take(column, rows, self.types.get(name))
-                continue
-            if id(column.offsets) not in runs:
-                runs[id(column.offsets)] = _runs(np.asarray(column.offsets), rows)
-            places, offsets = runs[id(column.offsets)]
-            taken[name] = Ragged(_take(column.values, places, self.types.get(name)), offsets)
-        return taken
+        taken = {name: _take(column, rows) for name, column in self._others.items()}
+        for records in self._records:
+            taken |= records.take(rows)
+        return {name: taken[name] for name in self._names}
+
+
+def _take(column: Any, rows: NDArray[np.int64]) -> Any:
+    if isinstance(column, Ragged):
+        places, offsets = _runs(np.asarray(column.offsets), rows)
+        return Ragged(_take(column.values, places), offsets)
+    if isinstance(column, pa.Array):
+        return column.take(rows).to_numpy(zero_copy_only=False)
+    # `take` is the faster of the two, but would first copy the whole of an array that is not contiguous.
+    # No row is out of range, and "wrap" is the mode that checks least.
+    quick = type(column) is np.ndarray and column.flags.c_contiguous
+    return column.take(rows, axis=0, mode="wrap") if quick else column[rows]
 
 
 def _runs(offsets: NDArray[Any], rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -43,95 +84,3 @@ def _runs(offsets: NDArray[Any], rows: NDArray[np.int64]) -> tuple[NDArray[np.in
     places = (stops - new[1:]).repeat(lengths)
     places += np.arange(len(places))
     return places, new
-
-
-def _take(values: Any, rows: NDArray[np.int64], kind: Any) -> Any:
-    if isinstance(values, pa.Array):
-        return values.take(rows).to_numpy(zero_copy_only=False)
-    # `take` is the faster of the two, but would first copy the whole of an array that is not contiguous.
-    # No row is out of range, and "wrap" is the mode that checks least.
-    quick = type(values) is np.ndarray and values.flags.c_contiguous
-    taken = values.take(rows, axis=0, mode="wrap") if quick else values[rows]
-    return taken if kind is None else taken.astype(kind, copy=False)
-
-
-class Collector:
-    """Copies parts end to end as they come, with whole numbers in the narrowest type that holds them.
-
-    A shuffled epoch is bound by fresh memory and by cache misses, so each byte that is not stored saves time.
-    """
-
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
-        self._done: Counter[str] = Counter()
-        self._values: dict[str, _Growing] = {}
-        self._lengths: dict[str, _Growing] = {}
-        self._types: dict[str, Any] = {}
-
-    def add(self, columns: Mapping[str, Any], types: Mapping[str, Any] | None = None) -> None:
-        for name, column in columns.items():
-            self._done[name] += len(column)
-            share = self._done[name] / self._rows
-            values = self._values.setdefault(name, _Growing())
-            if isinstance(column, Ragged):
-                self._lengths.setdefault(name, _Growing()).add(column.lengths, share)
-                column = column.values
-            values.add(column, share)
-            if isinstance(column, np.ndarray):
-                self._types[name] = (types or {}).get(name, column.dtype)
-
-    def finish(self) -> Columns:
-        columns = {name: values.finish() for name, values in self._values.items()}
-        known: list[tuple[Any, Any]] = []
-        for name, growing in self._lengths.items():
-            lengths = growing.finish()
-            offsets = next((offsets for each, offsets in known if np.array_equal(each, lengths)), None)
-            if offsets is None:
-                offsets = np.zeros(len(lengths) + 1, np.int32 if len(columns[name]) < 2**31 else np.int64)
-                lengths.cumsum(dtype=offsets.dtype, out=offsets[1:])
-                known.append((lengths, offsets))
-            columns[name] = Ragged(columns[name], offsets)
-        return Columns(columns, self._types)
-
-
-class _Growing:
-    """Plain arrays go into one buffer. Text and arrays with nulls are kept as parts, and joined at the end."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._buffer: Any = None
-        self._parts: list[Any] = []
-
-    def add(self, values: Any, share: float) -> None:
-        """`share` is how much of the whole has come with these values."""
-        start, self.count = self.count, self.count + len(values)
-        if self._parts or type(values) is not np.ndarray:
-            if not self._parts and self._buffer is not None:
-                self._parts.append(self._buffer[:start])
-            # A copy, since a slice would keep all that it is a slice of.
-            self._parts.append(pa.concat_arrays([values]) if isinstance(values, pa.Array) else values.copy())
-            return
-        old = self._buffer
-        kind = _holding(values, None if old is None else old.dtype)
-        if old is None or kind != old.dtype or self.count > len(old):
-            room = int(self.count / share * 1.25) if share < 1 else self.count  # What is never touched costs nothing.
-            self._buffer = np.empty((room, *values.shape[1:]), kind)
-            if old is not None:
-                self._buffer[:start] = old[:start]
-        self._buffer[start : self.count] = values
-
-    def finish(self) -> Any:
-        if not self._parts:
-            return self._buffer[: self.count]
-        return pa.concat_arrays(self._parts) if isinstance(self._parts[0], pa.Array) else np.ma.concatenate(self._parts)
-
-
-def _holding(values: NDArray[Any], least: Any) -> Any:
-    """The narrowest type that holds `values` and all of the type `least`."""
-    kind = values.dtype
-    if kind.kind == "i" and (least is None or least.itemsize < kind.itemsize):
-        low, high = 0, int(values.view(f"u{kind.itemsize}").max(initial=0))  # One pass, unless some are negative.
-        if high > np.iinfo(kind).max:
-            low, high = int(values.min()), int(values.max())
-        kind = next((each for each, first, last in _NARROW_TYPES if first <= low and high <= last), kind)
-    return kind if least is None else np.promote_types(kind, least)

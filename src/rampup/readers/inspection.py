@@ -17,7 +17,7 @@ def describe_files(files: ParquetFiles, budget: int) -> dict[str, Any]:
     """It reads every row, so it also finds a damaged page."""
     nulls: Counter[str] = Counter()
     lengths: dict[str, Counter[int]] = {}
-    for table in (table for group in files.groups for parts in files.by_band(group) for table in parts):
+    for table in files.band_tables():
         for name, column in zip(table.schema.names, table.columns, strict=True):
             nulls[name] += column.null_count
             if is_list(column.type):

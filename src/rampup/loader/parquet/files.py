@@ -109,6 +109,10 @@ class ParquetFiles:
         decoder, rows = Decoder(group.file), max(1, fitting // multiple) * multiple
         return (decoder.parts(group.number, rows, band) for band in self.bands)
 
+    def band_tables(self) -> Iterator[pa.Table]:
+        """The parts of every band of every group."""
+        return (table for group in self.groups for parts in self.by_band(group) for table in parts)
+
     def statistics(self, group: Group, names: Container[str]) -> dict[str, Any]:
         """The footer's statistics of those of these columns that are not nested and have any."""
         footer = footer_of(group.file)

@@ -1,14 +1,15 @@
 """Row groups that are too large to hold, decoded once into files from which any piece can be read."""
 
+import math
 import os
 import platform
 import tempfile
 import weakref
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pyarrow as pa
 from platformdirs import user_cache_path
@@ -53,7 +54,7 @@ class Scratch:
         name = short_digest((stamps, str(self._files.schema)), 8)
         return scratch_disk() / f"rampup-scratch-{os.getuid()}" / name
 
-    def read(self, group: Group, piece: int, piece_rows: int) -> Iterator[pa.Table]:
+    def read(self, group: Group, piece: int, piece_rows: int) -> list[pa.Table]:
         """One piece of each band."""
         folder = self._folder / f"{group.first}-{piece_rows}"
         try:
@@ -61,9 +62,10 @@ class Scratch:
             with making(folder) as partial:
                 if partial:
                     self._write(group, piece_rows, partial)
-            for band in range(len(self._files.bands)):
-                with pa.OSFile(f"{folder}/{band}.arrow") as file:
-                    yield pa.Table.from_batches([pa.ipc.open_file(file).get_batch(piece)])
+            bands = len(self._files.bands)
+            places = np.fromfile(folder / "index", np.int64, 2 * bands, offset=16 * bands * piece).reshape(bands, 2)
+            with pa.OSFile(str(folder / "pieces.arrow")) as file:
+                return [pa.ipc.open_stream(file.read_at(size, start)).read_all() for start, size in places.tolist()]
         except OSError as error:
             raise RunError(
                 f"A row group of {group.file.path} is too large for the memory budget, and {self._folder.parent} "
@@ -71,11 +73,19 @@ class Scratch:
             ) from None
 
     def _write(self, group: Group, piece_rows: int, folder: Path) -> None:
+        """An Arrow stream for each piece of each band, and an index of their starts and sizes."""
         folder.mkdir()
-        for band, parts in enumerate(self._files.by_band(group, piece_rows)):
-            with pa.ipc.new_file(f"{folder}/{band}.arrow", self._files.bands[band]) as writer:
-                for table in parts:
-                    writer.write_table(table.combine_chunks(), piece_rows)
+        index = np.empty((math.ceil(group.rows / piece_rows), len(self._files.bands), 2), np.int64)
+        with pa.OSFile(str(folder / "pieces.arrow"), "wb") as file:
+            for band, parts in enumerate(self._files.by_band(group, piece_rows)):
+                pieces = (part.slice(row, piece_rows) for part in parts for row in range(0, len(part), piece_rows))
+                for number, piece in enumerate(pieces):
+                    stream = pa.BufferOutputStream()
+                    with pa.ipc.new_stream(stream, piece.schema) as writer:
+                        writer.write_table(piece)
+                    index[number, band] = file.tell(), stream.tell()
+                    file.write(stream.getvalue())
+        index.tofile(folder / "index")
 
     def _hold(self) -> None:
         if self._held:

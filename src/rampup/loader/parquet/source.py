@@ -1,19 +1,20 @@
 """Parquet as a source of rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
 from rampup.loader.arrow import check_schema, from_arrow
 from rampup.loader.batch import nulls_error
-from rampup.loader.columns import Collector, Columns
+from rampup.loader.collecting import Collector
+from rampup.loader.columns import Columns
 from rampup.loader.lanes import Layout, Piece, plan_layout
-from rampup.loader.parquet.files import Group, ParquetFiles
+from rampup.loader.parquet.files import ParquetFiles
 from rampup.loader.parquet.scratch import Scratch
 from rampup.loader.paths import PathLike
 
@@ -41,12 +42,18 @@ class Parquet:
     def take(self, rows: NDArray[np.int64]) -> dict[str, Any]:
         return self._everything.take(rows)
 
-    def decode(self, piece: Piece) -> Columns:
+    def decode(self, piece: Piece) -> list[pa.Table]:
+        """A table for each band of columns."""
         group = self.files.groups[piece.group]
-        if not piece.rows:
-            return self._decoded([group])
-        bands = (from_arrow(table, self.fill_nulls) for table in self._scratch.read(group, piece.part, piece.rows))
-        return Columns({name: column for band in bands for name, column in band.items()})
+        if piece.rows:
+            return self._scratch.read(group, piece.part, piece.rows)
+        return [pa.concat_tables(parts) for parts in self.files.by_band(group)]
+
+    def collect(self, rows: int, tables: Iterable[pa.Table]) -> Columns:
+        collector = Collector(rows)
+        for table in tables:
+            collector.add(from_arrow(table, self.fill_nulls))
+        return collector.finish()
 
     def fingerprint(self) -> str:
         return self.files.fingerprint
@@ -65,11 +72,4 @@ class Parquet:
 
     @cached_property
     def _everything(self) -> Columns:
-        return self._decoded(self.files.groups)
-
-    def _decoded(self, groups: Sequence[Group]) -> Columns:
-        collector = Collector(sum(group.rows for group in groups))
-        for group in groups:
-            for table in chain.from_iterable(self.files.by_band(group)):
-                collector.add(from_arrow(table, self.fill_nulls))
-        return collector.finish()
+        return self.collect(len(self), self.files.band_tables())

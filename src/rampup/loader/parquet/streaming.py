@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from rampup.loader.columns import Collector, Columns
+from rampup.loader.collecting import Collector
+from rampup.loader.columns import Columns
 from rampup.loader.lanes import Lanes, Layout, Numbers, Piece
 from rampup.loader.order import Span
 from rampup.loader.parquet.source import Parquet
@@ -29,7 +31,7 @@ class LaneReader:
         self._sheets: list[_Sheet] = []
         self._used = np.zeros(layout.lanes, dtype=np.bool_)  # in this window
         self._expected = self._used.copy()
-        self._pieces: dict[Piece, Columns] = {}
+        self._pieces: dict[Piece, list[pa.Table]] = {}
         self._current: dict[int, Piece] = {}  # by lane
 
     def places(self, span: Span, world: World) -> Numbers:
@@ -85,14 +87,20 @@ class LaneReader:
         sizes = np.zeros(self._lanes.count, dtype=np.int64)
         for lane, _, rows in stretches:
             sizes[lane] += len(rows)
-        collector = Collector(int(sizes.sum()))
-        for lane, piece, rows in stretches:
-            decoded, part = self._enter(lane, piece), slice(rows.start - piece.first, rows.stop - piece.first)
-            collector.add({name: column[part] for name, column in decoded.stored.items()}, decoded.types)
+        slices = [self._slices(*stretch) for stretch in stretches]
+        columns = self._source.collect(int(sizes.sum()), map(pa.concat_tables, zip(*slices, strict=True)))
         numbers = np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in stretches])
-        return _Sheet(collector.finish(), numbers, np.where(sizes, sizes.cumsum() - sizes, -1))
+        return _Sheet(columns, numbers, np.where(sizes, sizes.cumsum() - sizes, -1))
 
-    def _enter(self, lane: int, piece: Piece) -> Columns:
+    def _slices(self, lane: int, piece: Piece, rows: range) -> list[pa.Table]:
+        """Of each band. They stay in Arrow until the lanes are joined, since its work for a column costs far less."""
+        slices = [band.slice(rows.start - piece.first, len(rows)) for band in self._enter(lane, piece)]
+        is_last = rows.start == piece.first if lane % 2 else rows.stop == piece.first + len(self._pieces[piece][0])
+        if is_last and not piece.rows:  # Copies, so that the group is freed before the lane's next one is decoded.
+            return [band.take(np.arange(len(rows))) for band in slices]
+        return slices
+
+    def _enter(self, lane: int, piece: Piece) -> list[pa.Table]:
         if self._current.get(lane) != piece:
             self._leave(lane)
             self._current[lane] = piece
