@@ -12,6 +12,7 @@ from pyarrow import types
 from rampup.errors import InputError, unknown
 from rampup.loader.ragged import Ragged
 
+_NUMBERS = {pa.from_numpy_dtype(np.dtype(code)).id for code in "bhiqBHIQfd"}
 _ROUNDS_CENTS = 1e13  # A float64 keeps 15 digits, so from here on it may change an amount or an id.
 
 
@@ -30,7 +31,8 @@ def check_schema(schema: pa.Schema, fill_nulls: Mapping[str, Any]) -> None:
 
 def from_arrow(table: pa.Table, fill_nulls: Mapping[str, Any]) -> dict[str, Any]:
     table = _flattened(table)
-    return {name: arrow_column(name, table[name], fill_nulls.get(name)) for name in table.schema.names}
+    columns = zip(table.column_names, table.columns, strict=True)
+    return {name: arrow_column(name, column, fill_nulls.get(name)) for name, column in columns}
 
 
 def _flattened(table: pa.Table) -> pa.Table:
@@ -45,10 +47,12 @@ def arrow_column(name: str, column: pa.Array | pa.ChunkedArray, filler: Any = No
             array = array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks or [pa.nulls(0, kind)])
         if not is_list(kind):
             return _dense(array, filler)
-        # A null list may cover values, which `flatten` leaves out.
-        ends = array.value_lengths().fill_null(0).to_numpy().cumsum() if array.null_count else None
-        offsets = array.offsets.to_numpy() if ends is None else np.append(0, ends)
-        return Ragged(_dense(array.flatten(), filler), offsets - offsets[0] if offsets[0] else offsets)
+        if array.null_count:  # A null list may cover values, which `flatten` leaves out.
+            ends = array.value_lengths().fill_null(0).to_numpy().cumsum()
+            return Ragged(_dense(array.flatten(), filler), np.append(0, ends))
+        offsets = array.offsets.to_numpy()
+        start, stop = int(offsets[0]), int(offsets[-1])
+        return Ragged(_dense(array.values.slice(start, stop - start), filler), offsets - start if start else offsets)
     except NotImplementedError:
         problem = f"has the type {column.type}, which cannot be a tensor. Leave it out with columns="
     except (pa.ArrowException, OverflowError) as error:
@@ -60,6 +64,8 @@ def arrow_column(name: str, column: pa.Array | pa.ChunkedArray, filler: Any = No
 
 def _dense(array: pa.Array, filler: Any) -> Any:
     kind = array.type
+    if kind.id in _NUMBERS and filler is None and not array.null_count:  # the usual case, first for speed
+        return array.to_numpy()
     if isinstance(kind, pa.FixedShapeTensorType):
         if (order := list(kind.permutation or ())) != sorted(order):
             raise NotImplementedError
@@ -125,6 +131,8 @@ def is_list(kind: pa.DataType) -> bool:
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """The type without what only says how a writer stored it."""
+    if kind.id in _NUMBERS:
+        return kind
     if types.is_dictionary(kind):
         return plain_type(kind.value_type)
     if types.is_string(kind) or types.is_string_view(kind):

@@ -70,31 +70,42 @@ class _Packed:
         self.types: dict[str, Any] = {}
         self._buffer: NDArray[Any] = np.empty(0)
         self._fields: list[tuple[str, Any, tuple[int, ...]]] = []
-        self._lengths: list[NDArray[Any]] = []
+        self._offsets: Any = None  # in bytes, if the columns are lists
 
     def add(self, group: Mapping[str, Any]) -> None:
         first, arrays = next(iter(group.values())), [_values(column) for column in group.values()]
         self.types = self.types or {name: _values(each).dtype for name, each in group.items()}
-        self.rows += len(first)
-        if isinstance(first, Ragged):
-            lengths = first.lengths
-            self._lengths.append(lengths.astype(_holding(lengths, None)))
+        first_row, self.rows = self.rows, self.rows + len(first)
         start, self._count = self._count, self._count + len(arrays[0])
         least = [kind for _, kind, _ in self._fields] or [None] * len(arrays)
         fields = [(str(n), _holding(values, least[n]), values.shape[1:]) for n, values in enumerate(arrays)]
         if fields != self._fields or self._count > len(self._buffer):
-            spare = 1.25 if self.rows < self._all_rows else 1  # What is never touched costs nothing.
-            buffer = np.empty(math.ceil(self._count * self._all_rows / self.rows * spare), fields)
-            if start:
-                buffer[:start] = self._buffer[:start]
-            self._buffer, self._fields = buffer, fields
+            self._grow(fields, first_row, start, isinstance(first, Ragged))
         part = self._buffer[start : self._count]
         for number, values in enumerate(arrays):
             part[str(number)] = values
+        if self._offsets is not None:
+            ends = self._offsets[first_row + 1 : self.rows + 1]
+            np.add(first.offsets[1:], start, out=ends, dtype=ends.dtype)
+            ends *= part.itemsize
 
     def finish(self) -> Records:
-        lengths = np.concatenate(self._lengths) if self._lengths else None
-        return Records(self._buffer[: self._count], self.types, lengths)
+        offsets = None if self._offsets is None else self._offsets[: self.rows + 1]
+        return Records(self._buffer[: self._count], self.types, offsets)
+
+    def _grow(self, fields: list[Any], rows: int, count: int, holds_lists: bool) -> None:
+        """Moves the first `rows` rows, of `count` records, to a buffer with these fields and with room for the rest."""
+        old, old_offsets = self._buffer, self._offsets
+        spare = 1.25 if holds_lists and self.rows < self._all_rows else 1  # What is never touched costs nothing.
+        self._buffer = np.empty(math.ceil(self._count * self._all_rows / self.rows * spare), fields)
+        self._fields = fields
+        if count:
+            self._buffer[:count] = old[:count]
+        if holds_lists:
+            self._offsets = np.zeros(self._all_rows + 1, np.int32 if self._buffer.nbytes < 2**31 else np.int64)
+            if rows:
+                self._offsets[: rows + 1] = old_offsets[: rows + 1] // old.itemsize
+                self._offsets[: rows + 1] *= self._buffer.itemsize
 
 
 class _Loose:

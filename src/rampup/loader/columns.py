@@ -18,27 +18,25 @@ from rampup.loader.ragged import Ragged
 class Records:
     """Columns that are stored row by row, so that taking a row misses the cache once and not for each column.
 
-    With `lengths` they are lists that are equally long in each row, and a record holds one value of each.
+    With `byte_offsets` they are lists that are equally long in each row, and a record holds one value of each.
 
     Args:
         records: A structured array.
         types: For each field in turn, its column's name and type. The field's own type may be narrower.
-        lengths: Of each row's lists.
+        byte_offsets: Where each row's records start, and the last row's end.
     """
 
-    def __init__(self, records: NDArray[Any], types: Mapping[str, Any], lengths: NDArray[Any] | None) -> None:
-        self._records, self._types, self._rows = records, types, None
-        if lengths is not None:  # As a binary value, a row is one copy for Arrow, where NumPy would index each value.
-            kind, offset_type = (pa.binary(), np.int32) if records.nbytes < 2**31 else (pa.large_binary(), np.int64)
-            self._byte_offsets = np.zeros(len(lengths) + 1, offset_type)
-            lengths.cumsum(dtype=offset_type, out=self._byte_offsets[1:])
-            self._byte_offsets *= records.itemsize
-            buffers = [None, pa.py_buffer(self._byte_offsets), pa.py_buffer(records.view(np.uint8))]
-            self._rows = pa.Array.from_buffers(kind, len(lengths), buffers)
+    def __init__(self, records: NDArray[Any], types: Mapping[str, Any], byte_offsets: Any) -> None:
+        self._records, self._types, self._byte_offsets = records, types, byte_offsets
+        if byte_offsets is not None:  # As a binary value, a row is one copy, where NumPy would index each value.
+            kind = pa.binary() if byte_offsets.dtype == np.int32 else pa.large_binary()
+            buffers = [None, pa.py_buffer(byte_offsets), pa.py_buffer(records.view(np.uint8))]
+            self._rows = pa.Array.from_buffers(kind, len(byte_offsets) - 1, buffers)
 
     def take(self, rows: NDArray[np.int64]) -> dict[str, Any]:
-        if self._rows is None:
+        if self._byte_offsets is None:
             return self._columns(self._records.take(rows, mode="wrap"), None)
+        self._byte_offsets.take(rows, mode="wrap")  # Fills the cache with many misses at once. Arrow waits for each.
         _, offsets, values = pc.take(self._rows, rows, boundscheck=False).buffers()
         offsets = np.frombuffer(offsets, self._byte_offsets.dtype, len(rows) + 1) // self._records.itemsize
         records = np.frombuffer(values, self._records.dtype, offsets[-1])

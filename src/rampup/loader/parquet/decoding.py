@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from rampup.errors import InputError
 from rampup.loader.parquet.int96 import as_written
 
-BUFFER_BYTES = 2**20  # for each column that is being read. A guess.
+_BUFFER_BYTES = 2**16  # For each column that is being read. Larger pages pass it by, which saves a copy.
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +104,7 @@ class Decoder:
             self._file.path,
             metadata=footer_of(self._file),
             pre_buffer=False,
-            buffer_size=BUFFER_BYTES,
+            buffer_size=_BUFFER_BYTES,
             page_checksum_verification=True,
             coerce_int96_timestamp_unit=int96_unit,
         )

@@ -12,7 +12,7 @@ from pyarrow import types
 
 from rampup.errors import InputError
 from rampup.loader.arrow import plain_type
-from rampup.loader.parquet.decoding import BUFFER_BYTES, Decoder, File, footer_of, naming, stamp
+from rampup.loader.parquet.decoding import Decoder, File, footer_of, naming, stamp
 from rampup.loader.parquet.schemas import common_schema, innermost, partition_types, partition_values
 from rampup.loader.paths import PathLike, find_files
 
@@ -21,7 +21,7 @@ MAX_COLUMNS = 10_000  # Five times the widest tables that users bring.
 _MAGIC = b"PAR1"
 _ENDINGS = (".parquet", ".parq", ".pq", ".pqt")
 _VAGUE_ENDING = re.compile(r"|\.(snappy|gzip|gz|zstd|zst|brotli|lz4|\d+)")
-_MEASURED_FILES, _MEASURED_ROWS = 32, 256  # at most, for the size of text. Guesses, as are the rest.
+_MEASURED_FILES, _MEASURED_ROWS, _MEASURED_BYTES = 32, 256, 2**20  # at most, for the size of text. All are guesses.
 _SAMPLED_BYTES = 2**16  # at each end of a file, for the fingerprint
 _INT96_ROWS = 4096  # Times are in nanoseconds if one of a file's first so many needs it, and else in microseconds.
 _BAND_COLUMNS = 16  # Each column that is being decoded holds up to 3 MB of pages.
@@ -190,7 +190,7 @@ def _text_bytes_per_row(file: File, leaves: Sequence[_Leaf]) -> float:
     if not any(first.column(leaf.number).has_dictionary_page for leaf in text):
         return 0
     stored = sum(leaf.decoded_bytes(first) for leaf in text)
-    rows = max(1, min(_MEASURED_ROWS, BUFFER_BYTES * first.num_rows // stored))
+    rows = max(1, min(_MEASURED_ROWS, _MEASURED_BYTES * first.num_rows // stored))
     decoder, size = Decoder(file), 0
     for name in {leaf.column for leaf in text}:
         column = next(decoder.as_stored(_first_group(file), rows, [name]))[name].chunk(0)
