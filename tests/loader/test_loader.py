@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from rampup import InputError, Loader
 from rampup.loader.prefetch import prefetched
+from rampup.loader.sources import byte_size
 
 
 def ranks(source, batch_size, world_size, **options):
@@ -190,6 +191,7 @@ def test_rows_made_from_a_range_are_the_same_at_any_batch_size():
         ({"x": np.arange(0)}, {}, "no rows"),
         ((np.arange(3), np.arange(3)), {}, "Name the columns"),
         (iter([1]), {}, "not a source"),
+        (numbers(3), {"memory_budget": "2 gigs"}, "not a size"),
         ({"x": [2**63 + 1, -1]}, {}, "'x' has whole numbers that a float would round"),
         ({"x": [2**60 + 1, 0.5]}, {}, "'x' has whole numbers that a float would round"),
         (numbers(3), {"columns": ["xx"]}, "Did you mean 'x'"),
@@ -200,6 +202,11 @@ def test_rows_made_from_a_range_are_the_same_at_any_batch_size():
 def test_bad_input_is_named(source, options, message):
     with pytest.raises(InputError, match=message):
         Loader(source, 2, **options)
+
+
+@pytest.mark.parametrize(("text", "size"), [("2GiB", 2**31), ("1.5 kB", 1500), ("4m", 4_000_000), (1e9, 10**9), (7, 7)])
+def test_a_budget_is_bytes_or_a_size(text, size):
+    assert byte_size(text) == size
 
 
 def test_prefetching_keeps_the_order_passes_errors_on_and_leaves_no_thread():

@@ -1,6 +1,7 @@
 """Whatever holds the user's rows, behind one small interface."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
@@ -9,7 +10,6 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from rampup.digests import short_digest
 from rampup.errors import InputError, unknown
@@ -19,6 +19,8 @@ from rampup.loader.parquet.source import Parquet
 from rampup.loader.ragged import Ragged
 
 MEMORY_BUDGET = "2GiB"  # Fixed, and never detected: it shapes the order of rows, on which all ranks must agree.
+
+_SIZE = re.compile(r"(\d*\.?\d+)\s*(?:([kmgtp])(i)?)?b?")
 
 
 class Source(Protocol):
@@ -48,11 +50,11 @@ def open_source(
 
 
 def byte_size(budget: int | str) -> int:
-    try:
-        if size := int(TypeAdapter(ByteSize).validate_python(budget)):
+    if parts := _SIZE.fullmatch(str(budget).strip().lower()):
+        number, prefix, binary = parts.groups()
+        power = " kmgtp".index(prefix or " ")
+        if size := int(float(number) * (1024 if binary else 1000) ** power):
             return size
-    except ValidationError:
-        pass
     raise InputError(f"memory_budget={budget!r} is not a size. Give a number of bytes, or text such as '512MiB'.")
 
 

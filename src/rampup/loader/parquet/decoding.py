@@ -78,7 +78,7 @@ class Decoder:
             in_nanos = self._nano_reader.iter_batches(rows, [group], times, use_threads=False) if times else iter(())
             for batch in self._reader.iter_batches(rows, [group], names, use_threads=False):
                 table = pa.Table.from_batches([batch])
-                nanos = next(in_nanos, {})
+                nanos: Any = next(in_nanos, None)
                 for name in times:
                     exact = as_written(batch[name], nanos[name])
                     if exact is None:

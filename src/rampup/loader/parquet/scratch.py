@@ -1,10 +1,10 @@
 """Row groups that are too large to hold, decoded once into files from which any piece can be read."""
 
-import math
 import os
 import platform
 import tempfile
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -12,15 +12,18 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pyarrow as pa
+from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 from rampup.digests import short_digest
 from rampup.disk import holding, making, remove_unless_held
 from rampup.errors import RunError
 from rampup.loader.parquet.files import Group, ParquetFiles
+from rampup.loader.parquet.folding import Folded, Folding
 
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "rootfs")
 _LASTING_TMP = Path("/var/tmp")
+_JOINED_PIECES = 16  # at a time, which is a quarter of what the lanes hold
 
 
 def scratch_disk() -> Path:
@@ -44,8 +47,8 @@ class Scratch:
     Pieces are read and not memory-mapped, since mapped pages would count as the process's memory.
     """
 
-    def __init__(self, files: ParquetFiles) -> None:
-        self._files = files
+    def __init__(self, files: ParquetFiles, foldings: Sequence[Folding]) -> None:
+        self._files, self._foldings = files, foldings
         self._held: ExitStack | None = None
 
     @cached_property
@@ -54,38 +57,46 @@ class Scratch:
         name = short_digest((stamps, str(self._files.schema)), 8)
         return scratch_disk() / f"rampup-scratch-{os.getuid()}" / name
 
-    def read(self, group: Group, piece: int, piece_rows: int) -> list[pa.Table]:
-        """One piece of each band."""
+    def read(self, group: Group, piece: int, piece_rows: int) -> Folded:
         folder = self._folder / f"{group.first}-{piece_rows}"
         try:
             self._hold()
             with making(folder) as partial:
                 if partial:
                     self._write(group, piece_rows, partial)
-            bands = len(self._files.bands)
-            places = np.fromfile(folder / "index", np.int64, 2 * bands, offset=16 * bands * piece).reshape(bands, 2)
-            with pa.OSFile(str(folder / "pieces.arrow")) as file:
-                return [pa.ipc.open_stream(file.read_at(size, start)).read_all() for start, size in places.tolist()]
+            return self._piece(folder, piece, piece_rows, min(piece_rows, group.rows - piece * piece_rows))
         except OSError as error:
             raise RunError(
                 f"A row group of {group.file.path} is too large for the memory budget, and {self._folder.parent} "
                 f"cannot take it ({error}). Set TMPDIR to a larger disk, or run `rampup data prepare --shuffle`."
             ) from None
 
+    def _piece(self, folder: Path, piece: int, piece_rows: int, rows: int) -> Folded:
+        width = sum(folding.record.itemsize for folding in self._foldings)
+        numbers = _read_rows(folder / "numbers", width, piece * piece_rows, rows)
+        others = []
+        for band, folding in enumerate(self._foldings):
+            if folding.others:
+                with pa.OSFile(f"{folder}/{band}.arrow") as file:
+                    others.append(pa.Table.from_batches([pa.ipc.open_file(file).get_batch(piece)]))
+        return Folded(numbers, others)
+
     def _write(self, group: Group, piece_rows: int, folder: Path) -> None:
-        """An Arrow stream for each piece of each band, and an index of their starts and sizes."""
+        """Writes one band after another, and then joins their numbers, so that a piece takes one read for them all."""
         folder.mkdir()
-        index = np.empty((math.ceil(group.rows / piece_rows), len(self._files.bands), 2), np.int64)
-        with pa.OSFile(str(folder / "pieces.arrow"), "wb") as file:
-            for band, parts in enumerate(self._files.by_band(group, piece_rows)):
-                pieces = (part.slice(row, piece_rows) for part in parts for row in range(0, len(part), piece_rows))
-                for number, piece in enumerate(pieces):
-                    stream = pa.BufferOutputStream()
-                    with pa.ipc.new_stream(stream, piece.schema) as writer:
-                        writer.write_table(piece)
-                    index[number, band] = file.tell(), stream.tell()
-                    file.write(stream.getvalue())
-        index.tofile(folder / "index")
+        widths = {folder.parent / str(band): folding.record.itemsize for band, folding in enumerate(self._foldings)}
+        for path, folding, tables in zip(widths, self._foldings, self._files.by_band(group, piece_rows), strict=True):
+            with path.open("wb") as file, pa.ipc.new_file(f"{folder}/{path.name}.arrow", folding.others) as writer:
+                for numbers, others in map(folding.fold, tables):
+                    file.write(numbers.tobytes())
+                    for table in others:
+                        writer.write_table(table.combine_chunks(), piece_rows)
+        step = piece_rows * _JOINED_PIECES
+        with (folder / "numbers").open("wb") as file:
+            for start in range(0, group.rows, step):
+                rows = min(step, group.rows - start)
+                bands = [_read_rows(path, width, start, rows) for path, width in widths.items()]
+                file.write(np.concatenate(bands, axis=1).tobytes())
 
     def _hold(self) -> None:
         if self._held:
@@ -107,3 +118,8 @@ class Scratch:
                 continue
             self._held = held if self._folder.exists() else None
         weakref.finalize(self, held.close)
+
+
+def _read_rows(path: Path, width: int, start: int, rows: int) -> NDArray[np.uint8]:
+    with path.open("rb", buffering=0) as file:
+        return np.frombuffer(os.pread(file.fileno(), rows * width, start * width), np.uint8).reshape(rows, width)

@@ -15,6 +15,7 @@ from rampup.loader.collecting import Collector
 from rampup.loader.columns import Columns
 from rampup.loader.lanes import Layout, Piece, plan_layout
 from rampup.loader.parquet.files import ParquetFiles
+from rampup.loader.parquet.folding import Folded, Folding, one_after_another, side_by_side, unfolded
 from rampup.loader.parquet.scratch import Scratch
 from rampup.loader.paths import PathLike
 
@@ -31,7 +32,8 @@ class Parquet:
         self.row_bytes = self.files.bytes / self.files.rows
         self.budget = budget
         self.fill_nulls = fill_nulls
-        self._scratch = Scratch(self.files)
+        self._foldings = [Folding(band, len(self.files.schema)) for band in self.files.bands]
+        self._scratch = Scratch(self.files, self._foldings)
 
     def __len__(self) -> int:
         return self.files.rows
@@ -42,18 +44,16 @@ class Parquet:
     def take(self, rows: NDArray[np.int64]) -> dict[str, Any]:
         return self._everything.take(rows)
 
-    def decode(self, piece: Piece) -> list[pa.Table]:
-        """A table for each band of columns."""
+    def decode(self, piece: Piece) -> Folded:
         group = self.files.groups[piece.group]
         if piece.rows:
             return self._scratch.read(group, piece.part, piece.rows)
-        return [pa.concat_tables(parts) for parts in self.files.by_band(group)]
+        bands = zip(self._foldings, self.files.by_band(group), strict=True)
+        return side_by_side(one_after_another(map(folding.fold, parts)) for folding, parts in bands)
 
-    def collect(self, rows: int, tables: Iterable[pa.Table]) -> Columns:
-        collector = Collector(rows)
-        for table in tables:
-            collector.add(from_arrow(table, self.fill_nulls))
-        return collector.finish()
+    def joined(self, stretches: Iterable[Folded]) -> Columns:
+        rows = one_after_another(stretches)
+        return self._collected(len(rows.numbers), unfolded(rows, self._foldings))
 
     def fingerprint(self) -> str:
         return self.files.fingerprint
@@ -72,4 +72,10 @@ class Parquet:
 
     @cached_property
     def _everything(self) -> Columns:
-        return self.collect(len(self), self.files.band_tables())
+        return self._collected(len(self), self.files.band_tables())
+
+    def _collected(self, rows: int, tables: Iterable[pa.Table]) -> Columns:
+        collector = Collector(rows)
+        for table in tables:
+            collector.add(from_arrow(table, self.fill_nulls))
+        return collector.finish()

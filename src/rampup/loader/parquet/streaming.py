@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from rampup.loader.collecting import Collector
 from rampup.loader.columns import Columns
 from rampup.loader.lanes import Lanes, Layout, Numbers, Piece
 from rampup.loader.order import Span
+from rampup.loader.parquet.folding import Folded
 from rampup.loader.parquet.source import Parquet
 from rampup.world import World
 
@@ -31,7 +31,7 @@ class LaneReader:
         self._sheets: list[_Sheet] = []
         self._used = np.zeros(layout.lanes, dtype=np.bool_)  # in this window
         self._expected = self._used.copy()
-        self._pieces: dict[Piece, list[pa.Table]] = {}
+        self._pieces: dict[Piece, Folded] = {}
         self._current: dict[int, Piece] = {}  # by lane
 
     def places(self, span: Span, world: World) -> Numbers:
@@ -87,20 +87,17 @@ class LaneReader:
         sizes = np.zeros(self._lanes.count, dtype=np.int64)
         for lane, _, rows in stretches:
             sizes[lane] += len(rows)
-        slices = [self._slices(*stretch) for stretch in stretches]
-        columns = self._source.collect(int(sizes.sum()), map(pa.concat_tables, zip(*slices, strict=True)))
+        columns = self._source.joined(self._stretch(*each) for each in stretches)
         numbers = np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in stretches])
         return _Sheet(columns, numbers, np.where(sizes, sizes.cumsum() - sizes, -1))
 
-    def _slices(self, lane: int, piece: Piece, rows: range) -> list[pa.Table]:
-        """Of each band. They stay in Arrow until the lanes are joined, since its work for a column costs far less."""
-        slices = [band.slice(rows.start - piece.first, len(rows)) for band in self._enter(lane, piece)]
-        is_last = rows.start == piece.first if lane % 2 else rows.stop == piece.first + len(self._pieces[piece][0])
-        if is_last and not piece.rows:  # Copies, so that the group is freed before the lane's next one is decoded.
-            return [band.take(np.arange(len(rows))) for band in slices]
-        return slices
+    def _stretch(self, lane: int, piece: Piece, rows: range) -> Folded:
+        """The last rows of a whole group are copied, so that it is freed before the lane's next one is decoded."""
+        decoded, start, stop = self._enter(lane, piece), rows.start - piece.first, rows.stop - piece.first
+        is_last = start == 0 if lane % 2 else stop == len(decoded.numbers)
+        return decoded.between(start, stop, copy=is_last and not piece.rows)
 
-    def _enter(self, lane: int, piece: Piece) -> list[pa.Table]:
+    def _enter(self, lane: int, piece: Piece) -> Folded:
         if self._current.get(lane) != piece:
             self._leave(lane)
             self._current[lane] = piece
