@@ -21,14 +21,14 @@ from rampup.api.data import inspect
 
 MOST_GROWTH, REPEATS, MIB = 15, 3, 2**20
 HELD, STREAMED = 2048 * MIB, 128 * MIB
-# The smaller table of each pair. What is named grows tenfold.
+# The smaller table of each pair, of which what is named grows tenfold. Both are held, or both are streamed.
 PAIRS = [
     ("rows", {"rows": 400_000, "columns": 20, "files": 1}, HELD),
     ("rows", {"rows": 1_000_000, "columns": 20, "files": 1}, STREAMED),
     ("columns", {"rows": 20_000, "columns": 200, "files": 1}, HELD),
-    ("columns", {"rows": 70_000, "columns": 200, "files": 1}, STREAMED),
+    ("columns", {"rows": 100_000, "columns": 200, "files": 1}, STREAMED),
     ("files", {"rows": 200, "columns": 20, "files": 200}, HELD),
-    ("files", {"rows": 1000, "columns": 20, "files": 500}, STREAMED),
+    ("files", {"rows": 2000, "columns": 20, "files": 400}, STREAMED),
 ]
 warnings.filterwarnings("ignore", ".*data prepare --shuffle")
 

@@ -50,7 +50,8 @@ class ParquetFiles:
         self.files: list[File] = []
         self.groups: list[Group] = []
         self.rows = 0
-        schemas, digest = {}, hashlib.blake2b(digest_size=8)
+        schemas: dict[pa.Schema, Path] = {}
+        digest = hashlib.blake2b(digest_size=8)
         text_bytes, measured_at = 0.0, -len(found)
         chosen, key_types = None if columns is None else set(columns), partition_types(found)
         for (path, _), partition in zip(found, partition_values(found), strict=True):
@@ -70,7 +71,7 @@ class ParquetFiles:
                 if len(self.files) - measured_at >= len(found) / _MEASURED_FILES:
                     text_bytes, measured_at = _text_bytes_per_row(file, leaves), len(self.files)
             added = [(name, key_types[name]) for name in partition if name not in stored.names]
-            schemas[path] = pa.schema([*stored, *added])
+            schemas.setdefault(pa.schema([*stored, *added]), path)
             self._add_groups(file, leaves, text_bytes, len(added))
         if not schemas and not allow_empty:
             first = found[0].path
@@ -193,9 +194,10 @@ def _text_bytes_per_row(file: File, leaves: Sequence[_Leaf]) -> float:
     rows = max(1, min(_MEASURED_ROWS, _MEASURED_BYTES * first.num_rows // stored))
     decoder, size = Decoder(file), 0
     for name in {leaf.column for leaf in text}:
-        column = next(decoder.as_stored(_first_group(file), rows, [name]))[name].chunk(0)
-        size += (column.dictionary_decode() if types.is_dictionary(column.type) else column).nbytes
-    return size / len(column)
+        table = next(decoder.as_stored(_first_group(file), rows, [name]))
+        for column in table.to_batches()[0].columns:
+            size += (column.dictionary_decode() if types.is_dictionary(column.type) else column).nbytes
+    return size / len(table)
 
 
 def _leaves(schema: pa.Schema) -> list[_Leaf]:

@@ -23,12 +23,12 @@ _SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?
 
 
 def common_schema(
-    schemas: Mapping[Path, pa.Schema], columns: Sequence[str] | None, optional: Sequence[str] = ()
+    distinct: Mapping[pa.Schema, Path], columns: Sequence[str] | None, optional: Sequence[str] = ()
 ) -> pa.Schema:
-    """The chosen columns, each in a type that holds every file's. Only `optional` ones may be missing from a file."""
-    distinct: dict[pa.Schema, Path] = {}
-    for path, schema in schemas.items():
-        distinct.setdefault(schema.remove_metadata(), path)
+    """The chosen columns, each in a type that holds every file's. Only `optional` ones may be missing from a file.
+
+    `distinct` holds each schema that occurs, with the first file that has it.
+    """
     names = dict.fromkeys(name for schema in distinct for name in schema.names)
     for name in columns or ():
         if name not in names:

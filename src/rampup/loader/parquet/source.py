@@ -49,7 +49,8 @@ class Parquet:
         if piece.rows:
             return self._scratch.read(group, piece.part, piece.rows)
         bands = zip(self._foldings, self.files.by_band(group), strict=True)
-        return side_by_side(one_after_another(map(folding.fold, parts)) for folding, parts in bands)
+        # Joining the parts leaves the decoder's spare room behind.
+        return side_by_side(folding.fold(pa.concat_tables(parts).combine_chunks()) for folding, parts in bands)
 
     def joined(self, stretches: Iterable[Folded]) -> Columns:
         rows = one_after_another(stretches)
