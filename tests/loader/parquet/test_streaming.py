@@ -220,8 +220,7 @@ def mount_in_memory(root, monkeypatch, names):
 
 
 @pytest.mark.parametrize(("memory_budget", "group_rows"), [("2GiB", 70), ("600kB", 3), ("600kB", 600)])
-@pytest.mark.parametrize("width", [35, 70])
-def test_a_wide_table_of_every_kind_of_column_keeps_its_rows_together(tmp_path, memory_budget, group_rows, width):
+def test_a_wide_table_of_every_kind_of_column_keeps_its_rows_together(tmp_path, memory_budget, group_rows):
     kinds = [
         lambda row: row**5,  # It outgrows each narrow type in turn.
         lambda row: -row / 2,
@@ -234,7 +233,7 @@ def test_a_wide_table_of_every_kind_of_column_keeps_its_rows_together(tmp_path, 
         lambda row: row % 2 == 0,
         str,
     ]
-    table = pa.table({f"c{n}": [kinds[n % (10 if n < 32 else 3)](row) for row in range(600)] for n in range(width)})
+    table = pa.table({f"c{n}": [kinds[n % (10 if n < 32 else 3)](row) for row in range(600)] for n in range(50)})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=group_rows)
     for batch in Loader(tmp_path, 250, memory_budget=memory_budget):
         assert list(batch) == table.schema.names

@@ -1,4 +1,4 @@
-"""Rows of a wide table while they wait in a lane, with its numbers folded into one array of bytes.
+"""Rows while they wait in a lane, with their numbers folded into one array of bytes.
 
 The wider a table, the fewer of its rows fit a lane. An Arrow array costs about 20 microseconds and a kilobyte on its
 way there, so with one for each column the time would grow with the square of the width.
@@ -11,8 +11,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
-
-_WIDE = 64  # columns. Folding fewer costs more than it saves.
 
 
 class Folded(NamedTuple):
@@ -38,9 +36,9 @@ def side_by_side(bands: Iterable[Folded]) -> Folded:
 class Folding:
     """How one band is folded: a record holds the bits of each number, and a bit for each that says if it is null."""
 
-    def __init__(self, band: pa.Schema, table_columns: int) -> None:
+    def __init__(self, band: pa.Schema) -> None:
         self._band = band
-        self._fields = [field for field in band if table_columns > _WIDE and _is_number(field.type)]
+        self._fields = [field for field in band if _is_number(field.type)]
         self.others = pa.schema(field for field in band if field not in self._fields)
         nulls = [("nulls", np.min_scalar_type(2 ** len(self._fields) - 1))] if self._fields else []
         self.record = np.dtype([(str(n), f"u{field.type.byte_width}") for n, field in enumerate(self._fields)] + nulls)

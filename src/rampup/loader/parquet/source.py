@@ -32,7 +32,7 @@ class Parquet:
         self.row_bytes = self.files.bytes / self.files.rows
         self.budget = budget
         self.fill_nulls = fill_nulls
-        self._foldings = [Folding(band, len(self.files.schema)) for band in self.files.bands]
+        self._foldings = [Folding(band) for band in self.files.bands]
         self._scratch = Scratch(self.files, self._foldings)
 
     def __len__(self) -> int:
