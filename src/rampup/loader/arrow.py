@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,27 @@ from pyarrow import types
 from rampup.errors import InputError, unknown
 from rampup.loader.ragged import Ragged
 
+_NUMBERS = {pa.from_numpy_dtype(np.dtype(code)).id for code in "bhiqBHIQfd"}
+_ROUNDS_CENTS = 1e13  # A float64 keeps 15 digits, so from here on it may change an amount or an id.
+
 
 def check_schema(schema: pa.Schema, fill_nulls: Mapping[str, Any]) -> None:
     """Raises `InputError` for a column that has no place in a batch, or a filler that does not suit its column."""
     table = _flattened(pa.Table.from_batches([], schema))
-    for name, count in Counter(table.schema.names).items():
+    names = Counter(table.schema.names)
+    for name, count in names.items():
         if count > 1:
             raise InputError(f"There are {count} columns named {name!r}. Rename one of them.")
     for name in fill_nulls:
-        if name not in table.schema.names:
-            raise unknown("column in fill_nulls", name, table.schema.names)
+        if name not in names:
+            raise unknown("column in fill_nulls", name, names)
     from_arrow(table, fill_nulls)
 
 
 def from_arrow(table: pa.Table, fill_nulls: Mapping[str, Any]) -> dict[str, Any]:
     table = _flattened(table)
-    return {name: arrow_column(name, table[name], fill_nulls.get(name)) for name in table.schema.names}
+    columns = zip(table.column_names, table.columns, strict=True)
+    return {name: arrow_column(name, column, fill_nulls.get(name)) for name, column in columns}
 
 
 def _flattened(table: pa.Table) -> pa.Table:
@@ -41,10 +47,12 @@ def arrow_column(name: str, column: pa.Array | pa.ChunkedArray, filler: Any = No
             array = array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks or [pa.nulls(0, kind)])
         if not is_list(kind):
             return _dense(array, filler)
-        # A null list may cover values, which `flatten` leaves out.
-        ends = array.value_lengths().fill_null(0).to_numpy().cumsum() if array.null_count else None
-        offsets = array.offsets.to_numpy() if ends is None else np.append(0, ends)
-        return Ragged(_dense(array.flatten(), filler), offsets - offsets[0] if offsets[0] else offsets)
+        if array.null_count:  # A null list may cover values, which `flatten` leaves out.
+            ends = array.value_lengths().fill_null(0).to_numpy().cumsum()
+            return Ragged(_dense(array.flatten(), filler), np.append(0, ends))
+        offsets = array.offsets.to_numpy()
+        start, stop = int(offsets[0]), int(offsets[-1])
+        return Ragged(_dense(array.values.slice(start, stop - start), filler), offsets - start if start else offsets)
     except NotImplementedError:
         problem = f"has the type {column.type}, which cannot be a tensor. Leave it out with columns="
     except (pa.ArrowException, OverflowError) as error:
@@ -56,6 +64,8 @@ def arrow_column(name: str, column: pa.Array | pa.ChunkedArray, filler: Any = No
 
 def _dense(array: pa.Array, filler: Any) -> Any:
     kind = array.type
+    if kind.id in _NUMBERS and filler is None and not array.null_count:  # the usual case, first for speed
+        return array.to_numpy()
     if isinstance(kind, pa.FixedShapeTensorType):
         if (order := list(kind.permutation or ())) != sorted(order):
             raise NotImplementedError
@@ -89,12 +99,20 @@ def _numeric(array: pa.Array) -> pa.Array:
     if types.is_null(kind):
         return array.cast(pa.float32())
     if types.is_decimal(kind):
-        # By way of text, which gives the nearest float. Arrow's own cast can be a bit off.
-        return array.cast(pa.int64()) if kind.scale <= 0 else array.cast(pa.string()).cast(pa.float64())
+        return array.cast(pa.int64()) if kind.scale <= 0 else _nearest_floats(array)
     if types.is_time(kind):
         ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         return ticks.cast(pa.int64()).cast(pa.duration(kind.unit))
     return array
+
+
+def _nearest_floats(decimals: pa.Array) -> pa.Array:
+    floats = decimals.cast(pa.string()).cast(pa.float64())  # Arrow's own cast can be a bit off.
+    large = np.abs(floats.to_numpy(zero_copy_only=False)) >= _ROUNDS_CENTS
+    for written in decimals.filter(large).to_pylist():
+        if Decimal(repr(float(written))) != written:
+            raise InputError(f"holds {written}, which a float64 would round. Store it as whole numbers or as text")
+    return floats
 
 
 def _filled(array: pa.Array, filler: Any) -> pa.Array:
@@ -113,6 +131,8 @@ def is_list(kind: pa.DataType) -> bool:
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """The type without what only says how a writer stored it."""
+    if kind.id in _NUMBERS:
+        return kind
     if types.is_dictionary(kind):
         return plain_type(kind.value_type)
     if types.is_string(kind) or types.is_string_view(kind):

@@ -1,6 +1,7 @@
 """Whatever holds the user's rows, behind one small interface."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
@@ -9,7 +10,6 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from rampup.digests import short_digest
 from rampup.errors import InputError, unknown
@@ -19,6 +19,8 @@ from rampup.loader.parquet.source import Parquet
 from rampup.loader.ragged import Ragged
 
 MEMORY_BUDGET = "2GiB"  # Fixed, and never detected: it shapes the order of rows, on which all ranks must agree.
+
+_SIZE = re.compile(r"(\d*\.?\d+)\s*(?:([kmgtp])(i)?)?b?")
 
 
 class Source(Protocol):
@@ -48,11 +50,11 @@ def open_source(
 
 
 def byte_size(budget: int | str) -> int:
-    try:
-        if size := int(TypeAdapter(ByteSize).validate_python(budget)):
+    if parts := _SIZE.fullmatch(str(budget).strip().lower()):
+        number, prefix, binary = parts.groups()
+        power = " kmgtp".index(prefix or " ")
+        if size := int(float(number) * (1024 if binary else 1000) ** power):
             return size
-    except ValidationError:
-        pass
     raise InputError(f"memory_budget={budget!r} is not a size. Give a number of bytes, or text such as '512MiB'.")
 
 
@@ -103,6 +105,8 @@ def _column(name: str, values: Any, filler: Any) -> Any:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return arrow_column(name, values, filler)
     nullable = hasattr(getattr(values, "dtype", None), "na_value")  # pandas's own types
+    if hasattr(values, "to_arrow") and values.null_count():  # Polars would make floats of whole numbers with nulls.
+        return arrow_column(name, values.to_arrow(), filler)
     if not nullable and filler is None and (array := _numpy_column(name, values)) is not None:
         return array
     try:
@@ -122,6 +126,10 @@ def _numpy_column(name: str, values: Any) -> NDArray[Any] | None:
         return None
     if array.ndim == 0:
         raise InputError(f"Column {name!r} is a single {type(values).__name__}. It needs one entry per row.")
+    if isinstance(values, list | tuple) and array.dtype.kind == "f":
+        large = np.abs(array) >= np.float64(2**53)
+        if large.any() and (np.array(values, object)[large] != array[large].astype(object)).any():
+            raise InputError(f"Column {name!r} has whole numbers that a float would round. Pass an array of one type.")
     return None if array.dtype == object and isinstance(first, Number | np.bool_ | np.ndarray | list) else array
 
 

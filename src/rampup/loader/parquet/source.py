@@ -1,22 +1,23 @@
 """Parquet as a source of rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
 from rampup.loader.arrow import check_schema, from_arrow
 from rampup.loader.batch import nulls_error
-from rampup.loader.columns import Collector, Columns
+from rampup.loader.collecting import Collector
+from rampup.loader.columns import Columns
 from rampup.loader.lanes import Layout, Piece, plan_layout
-from rampup.loader.parquet.files import Group, ParquetFiles
+from rampup.loader.parquet.files import ParquetFiles
+from rampup.loader.parquet.folding import Folded, Folding, one_after_another, side_by_side, unfolded
 from rampup.loader.parquet.scratch import Scratch
 from rampup.loader.paths import PathLike
-
-_DECODE_BYTES = 2**21  # So little at a time stays in the cache until it is stored.
 
 
 class Parquet:
@@ -31,7 +32,8 @@ class Parquet:
         self.row_bytes = self.files.bytes / self.files.rows
         self.budget = budget
         self.fill_nulls = fill_nulls
-        self._scratch = Scratch(self.files)
+        self._foldings = [Folding(band) for band in self.files.bands]
+        self._scratch = Scratch(self.files, self._foldings)
 
     def __len__(self) -> int:
         return self.files.rows
@@ -42,11 +44,17 @@ class Parquet:
     def take(self, rows: NDArray[np.int64]) -> dict[str, Any]:
         return self._everything.take(rows)
 
-    def decode(self, piece: Piece) -> Columns:
+    def decode(self, piece: Piece) -> Folded:
         group = self.files.groups[piece.group]
-        if not piece.rows:
-            return self._decoded([group])
-        return Columns(from_arrow(self._scratch.read(group, piece.part, piece.rows), self.fill_nulls))
+        if piece.rows:
+            return self._scratch.read(group, piece.part, piece.rows)
+        bands = zip(self._foldings, self.files.by_band(group), strict=True)
+        # Joining the parts leaves the decoder's spare room behind.
+        return side_by_side(folding.fold(pa.concat_tables(parts).combine_chunks()) for folding, parts in bands)
+
+    def joined(self, stretches: Iterable[Folded]) -> Columns:
+        rows = one_after_another(stretches)
+        return self._collected(len(rows.numbers), unfolded(rows, self._foldings))
 
     def fingerprint(self) -> str:
         return self.files.fingerprint
@@ -65,10 +73,10 @@ class Parquet:
 
     @cached_property
     def _everything(self) -> Columns:
-        return self._decoded(self.files.groups)
+        return self._collected(len(self), self.files.band_tables())
 
-    def _decoded(self, groups: Sequence[Group]) -> Columns:
-        collector = Collector(sum(group.rows for group in groups))
-        for table in self.files.tables(groups, _DECODE_BYTES):
+    def _collected(self, rows: int, tables: Iterable[pa.Table]) -> Columns:
+        collector = Collector(rows)
+        for table in tables:
             collector.add(from_arrow(table, self.fill_nulls))
         return collector.finish()

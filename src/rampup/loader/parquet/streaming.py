@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rampup.loader.columns import Collector, Columns
+from rampup.loader.collecting import Collector
+from rampup.loader.columns import Columns
 from rampup.loader.lanes import Lanes, Layout, Numbers, Piece
 from rampup.loader.order import Span
+from rampup.loader.parquet.folding import Folded
 from rampup.loader.parquet.source import Parquet
 from rampup.world import World
 
@@ -29,7 +31,7 @@ class LaneReader:
         self._sheets: list[_Sheet] = []
         self._used = np.zeros(layout.lanes, dtype=np.bool_)  # in this window
         self._expected = self._used.copy()
-        self._pieces: dict[Piece, Columns] = {}
+        self._pieces: dict[Piece, Folded] = {}
         self._current: dict[int, Piece] = {}  # by lane
 
     def places(self, span: Span, world: World) -> Numbers:
@@ -85,14 +87,17 @@ class LaneReader:
         sizes = np.zeros(self._lanes.count, dtype=np.int64)
         for lane, _, rows in stretches:
             sizes[lane] += len(rows)
-        collector = Collector(int(sizes.sum()))
-        for lane, piece, rows in stretches:
-            decoded, part = self._enter(lane, piece), slice(rows.start - piece.first, rows.stop - piece.first)
-            collector.add({name: column[part] for name, column in decoded.stored.items()}, decoded.types)
+        columns = self._source.joined(self._stretch(*each) for each in stretches)
         numbers = np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in stretches])
-        return _Sheet(collector.finish(), numbers, np.where(sizes, sizes.cumsum() - sizes, -1))
+        return _Sheet(columns, numbers, np.where(sizes, sizes.cumsum() - sizes, -1))
 
-    def _enter(self, lane: int, piece: Piece) -> Columns:
+    def _stretch(self, lane: int, piece: Piece, rows: range) -> Folded:
+        """The last rows of a whole group are copied, so that it is freed before the lane's next one is decoded."""
+        decoded, start, stop = self._enter(lane, piece), rows.start - piece.first, rows.stop - piece.first
+        is_last = start == 0 if lane % 2 else stop == len(decoded.numbers)
+        return decoded.between(start, stop, copy=is_last and not piece.rows)
+
+    def _enter(self, lane: int, piece: Piece) -> Folded:
         if self._current.get(lane) != piece:
             self._leave(lane)
             self._current[lane] = piece

@@ -47,7 +47,7 @@ def _add_parquet(staging: Staging, copy: Path) -> None:
         return
     names, kinds = files.schema.names, files.schema.types
     plain = [field.name for field in files.schema if types.is_integer(field.type) or "string" in str(field.type)[:12]]
-    firsts = next(files.stream(files.groups[0], _SAMPLE_ROWS)).select(plain).to_pylist()
+    firsts = next(files.tables(most_bytes=2**16)).slice(0, _SAMPLE_ROWS).select(plain).to_pylist()
     head = Head(entry, names, [[str(row.get(name) or "") for name in names] for row in firsts], types=kinds)
     used = staging.open(head, lambda row, places, text: f"row {row + 1:,}")
     if not used:
