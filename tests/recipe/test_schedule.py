@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,3 +23,12 @@ def test_steps_are_counted_as_they_are_planned(rows, batch_size, epochs, grow_ba
 def test_a_trillion_epochs_are_counted_without_going_through_them():
     recipe = Recipe(batch_size=64, epochs=1e12)
     assert count_steps(recipe, 10_000, total_samples(recipe, 10_000)) == 157 * 10**12
+
+
+@pytest.mark.parametrize(
+    ("cooldown", "expected"),
+    [(0.4, [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]), (1, [0.5, 1, 1, 0.875, 0.75, 0.625, 0.5, 0.375, 0.25, 0.125])],
+)
+def test_the_rate_is_flat_between_the_warm_up_and_the_cooldown(cooldown, expected):
+    recipe = Recipe(batch_size=1, warmup=0.2, decay="linear", cooldown=cooldown)
+    assert [step.lr_factor for step in plan_steps(recipe, rows=10)] == pytest.approx(expected)

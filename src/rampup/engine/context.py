@@ -131,10 +131,9 @@ def open_splits(spec: RunSpec, world: World, workload: Workload, recipe: Recipe)
         if getattr(recipe, name) is not None and "valid" not in feeds:
             fix = f"Periods cannot have any, so leave {name} out" if workload.periods else "Add some"
             raise InputError(f"A {name} goes by the validation score, but the workload has no valid= rows. {fix}.")
-    if workload.schedule and recipe.grow_batch > 1:
-        raise InputError(
-            "grow_batch follows the recipe's decay, which the workload's schedule replaces. Leave one out."
-        )
+    if workload.schedule and (recipe.grow_batch > 1 or recipe.cooldown):
+        name = "cooldown" if recipe.cooldown else "grow_batch"
+        raise InputError(f"{name} follows the recipe's decay, which the workload's schedule replaces. Leave one out.")
     if spec.hold_back and "valid" in feeds and "test" not in feeds:
         feeds["valid"], feeds["test"] = _halves(feeds["valid"])
     return feeds

@@ -55,6 +55,7 @@ class Recipe(BaseModel):
     base_batch_size: Count | None = None
     warmup: Fraction = 0
     decay: Literal["none", "linear", "cosine"] = "none"
+    cooldown: Annotated[float, Field(gt=0, le=1)] | None = None
     grow_batch: Count = 1
 
     precision: Literal["fp32", "tf32", "bf16", "fp16", "auto"] = "fp32"
@@ -114,9 +115,11 @@ class Recipe(BaseModel):
         return fused
 
     @model_validator(mode="after")
-    def _growth_has_a_curve(self) -> Self:
+    def _has_the_decay_that_it_shapes(self) -> Self:
         if self.grow_batch > 1 and self.decay == "none":
             raise ValueError("grow_batch follows the decay curve, so it needs decay=linear or decay=cosine")
+        if self.cooldown and self.decay == "none":
+            raise ValueError("cooldown says when the decay acts, so it needs decay=linear or decay=cosine")
         return self
 
     @model_validator(mode="after")

@@ -77,7 +77,8 @@ def _end_of_growth(recipe: Recipe, growth: int, start: int, stop: int, total: in
 def _decay(recipe: Recipe, progress: float) -> float:
     if recipe.decay == "none":
         return 1.0
-    elapsed = max(0.0, (progress - recipe.warmup) / (1 - recipe.warmup))
+    start = max(recipe.warmup, 1 - (recipe.cooldown or 1))
+    elapsed = (progress - start) / (1 - start) if progress > start else 0.0
     return 1 - elapsed if recipe.decay == "linear" else (1 + math.cos(math.pi * elapsed)) / 2
 
 

@@ -12,18 +12,12 @@ _FIRST_RATE = 0.04  # A guess. It is the share of its norm by which a tensor mov
 
 
 def _for_torch(groups: list[dict[str, Any]], recipe: Recipe) -> Any:
-    from torch import Tensor, zeros_like
+    from torch import Tensor
 
-    from rampup.techniques.tensorwise import norm, optimizer_from, trust_ratio
+    from rampup.techniques.tensorwise import adam_direction, norm, optimizer_from, trust_ratio
 
     def rule(weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-        if not state:
-            state.update(step=0, mean=zeros_like(weight), square=zeros_like(weight))
-        state["step"] += 1
-        beta1, beta2 = group["betas"]
-        mean = state["mean"].lerp_(gradient, 1 - beta1) / (1 - beta1 ** state["step"])
-        square = state["square"].lerp_(gradient.square(), 1 - beta2) / (1 - beta2 ** state["step"])
-        update = mean.div_(square.sqrt_().add_(group["eps"])).add_(weight, alpha=group["weight_decay"])
+        update = adam_direction(gradient, state, group).add_(weight, alpha=group["weight_decay"])
         weight.sub_(update.mul_(group["lr"] * trust_ratio(norm(weight), norm(update))))
 
     return optimizer_from(

@@ -51,12 +51,14 @@ class OptimizerTechnique(Technique):
 
     Args:
         for_torch: Builds a `torch.optim.Optimizer` from parameter groups and the recipe, at the recipe's `peak_lr`.
+        marks: Given the torch model, some of its parameters. `for_torch` finds them under each group's `marked`.
         for_jax: Builds an Optax transformation from the recipe and the rate of one step.
         lr_scaling: How its rate follows the batch size.
         follow_batch: Given a recipe at a new batch size and the prototype, its other settings that follow.
     """
 
     for_torch: Callable[[list[dict[str, Any]], Recipe], Any]
+    marks: Callable[[Any], Sequence[Any]] | None = None
     for_jax: Callable[[Recipe, Any], Any] | None = None
     lr_scaling: Literal["linear", "sqrt"] = "sqrt"
     follow_batch: Callable[[Recipe, Recipe], Settings] = lambda recipe, prototype: {}

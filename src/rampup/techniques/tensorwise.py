@@ -41,6 +41,26 @@ def norm(tensor: Tensor) -> Tensor:
     return whole
 
 
+def on_whole(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
+    """Applies a function that needs the whole tensor. If this rank holds a slice, it gets its slice of the result."""
+    if not hasattr(tensor, "full_tensor"):
+        return function(tensor)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(function(tensor.full_tensor()), tensor.device_mesh, tensor.placements, src_data_rank=None)
+
+
+def adam_direction(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    """Updates Adam's two averages, and gives the one over the root of the other."""
+    if not state:
+        state.update(step=0, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
+    state["step"] += 1
+    beta1, beta2 = group["betas"]
+    mean: Tensor = state["mean"].lerp_(gradient, 1 - beta1) / (1 - beta1 ** state["step"])
+    square = state["square"].lerp_(gradient.square(), 1 - beta2) / (1 - beta2 ** state["step"])
+    return mean.div_(square.sqrt_().add_(group["eps"]))
+
+
 def trust_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     """Divides two norms. It gives 1 where either is 0, so that a tensor that starts at zero can still move."""
     return torch.where((numerator > 0) & (denominator > 0), numerator / denominator, 1.0)

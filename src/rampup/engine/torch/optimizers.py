@@ -40,7 +40,7 @@ def build_optimizer(
     elif recipe.optimizer == "own":
         raise InputError(f"optimizer=own needs a workload with optimizer=. Choose from {', '.join(optimizer_names())}.")
     else:
-        built = BuiltOptimizer(_named(recipe, [{"params": list(model.parameters())}]), recipe, [])
+        built = BuiltOptimizer(_named(recipe, [{"params": list(model.parameters())}], model), recipe, [])
     if recipe.fuses("optimizer") and type(built.optimizer) in _KINDS:
         for group in built.optimizer.param_groups:
             if all(each.is_floating_point() for each in group["params"] if each.requires_grad):
@@ -68,7 +68,7 @@ def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection
         lacking = [key for key in _HYPERPARAMETERS if key in changes and key not in present]
         notes += [f"The workload's optimizer has no {key}, so only its function can use that." for key in lacking]
         return BuiltOptimizer(optimizer, running, notes, is_users=True)
-    successor, note = _successor(optimizer, running, foreign)
+    successor, note = _successor(optimizer, running, foreign, model)
     return BuiltOptimizer(successor, running, [*notes, note])
 
 
@@ -160,9 +160,11 @@ def _foreign_keys(optimizer: optim.Optimizer) -> list[str]:
     return [*([] if like_adam else ["betas", "eps"]), *([] if isinstance(optimizer, optim.SGD) else ["momentum"])]
 
 
-def _successor(old: optim.Optimizer, recipe: Recipe, foreign: Collection[str]) -> tuple[optim.Optimizer, str]:
+def _successor(
+    old: optim.Optimizer, recipe: Recipe, foreign: Collection[str], model: nn.Module
+) -> tuple[optim.Optimizer, str]:
     """The recipe's optimizer with the groups, settings and hooks of `old`, and a note on what it cannot take over."""
-    new = _named(recipe, [{"params": group["params"]} for group in old.param_groups])
+    new = _named(recipe, [{"params": group["params"]} for group in old.param_groups], model)
     lost = {}
     for before, after in zip(old.param_groups, new.param_groups, strict=True):
         for key, value in before.items():
@@ -183,9 +185,12 @@ def _successor(old: optim.Optimizer, recipe: Recipe, foreign: Collection[str]) -
     return new, f"{type(new).__name__} takes the place of the workload's {name}, with its groups and hooks.{without}"
 
 
-def _named(recipe: Recipe, groups: list[dict[str, Any]]) -> optim.Optimizer:
+def _named(recipe: Recipe, groups: list[dict[str, Any]], model: nn.Module) -> optim.Optimizer:
     technique = optimizer_of(recipe)
     assert technique is not None
+    if technique.marks:
+        marked = set(map(id, technique.marks(model)))
+        groups = [group | {"marked": [each for each in group["params"] if id(each) in marked]} for group in groups]
     optimizer: optim.Optimizer = technique.for_torch(groups, recipe)
     return optimizer
 
