@@ -10,12 +10,13 @@ from typing import Any
 
 from rampup.api.request import PathLike, build_spec, command_line, require_alone
 from rampup.api.runner import Runner
+from rampup.disk import expanded
 from rampup.distributed.allocation import allocated_nodes
 from rampup.durations import parse_duration
 from rampup.errors import InputError, RunError
 from rampup.faults.signals import NOTICES, is_preemption, stop_requests
 from rampup.recipe import Recipe
-from rampup.recipe.file import recipe_text
+from rampup.recipe.file import read_settings, recipe_text
 from rampup.report.live import Display
 from rampup.report.tracking import checked_trackers, tracked
 from rampup.runs.files import write_text
@@ -40,6 +41,7 @@ def scale(
     target: float | None = None,
     reference: Sequence[PathLike] = (),
     ladder: bool = False,
+    candidate: PathLike | None = None,
     seed: int = 0,
     out: PathLike | None = None,
     resume: bool = False,
@@ -62,6 +64,7 @@ def scale(
         target: A validation quality to reach, in place of running the prototype.
         reference: Finished runs of the prototype, in place of running it again.
         ladder: Also measure what each technique is worth.
+        candidate: A recipe file to judge, in place of a search.
     """
     if recipe == "fast":
         raise InputError("scale starts from the prototype and never from 'fast'. Leave --recipe out, or give a file.")
@@ -80,6 +83,7 @@ def scale(
     references = [reference] if isinstance(reference, str | Path) else list(reference)
     flags = {"data": data, "recipe": None if recipe == "prototype" else recipe, "devices": devices, "margin": margin}
     flags |= {"nodes": nodes, "budget": budget, "target": target, "seed": seed or None, "init_from": init_from}
+    flags["candidate"] = candidate
     request = Request(
         trainable=TrainableWorkload(spec),
         command=command_line("scale", workload, {**flags, "reference": references, "ladder": ladder}, changes),
@@ -90,6 +94,7 @@ def scale(
         target=target,
         references=list(map(Path, references)),
         ladder=ladder,
+        candidate=None if candidate is None else _candidates_settings(expanded(candidate)),
     )
     path = out_path(out, spec.workload, "scale", resume)
     if dry_run:
@@ -103,11 +108,17 @@ def scale(
         return folder.returned(outcome)
 
 
+def _candidates_settings(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"--candidate {path} is not a file. Give a recipe in YAML, with one `key: value` a line.")
+    return read_settings(path)
+
+
 def _store(outcome: Outcome, folder: RunFolder, trackers: Sequence[str], runner: Runner) -> None:
     from rampup.report.page import render  # Matplotlib takes long to import.
 
     is_unchanged = outcome.offered == outcome.workload.recipe
-    whose = "The prototype's recipe, unchanged." if is_unchanged else "Found by rampup scale."
+    whose = "The prototype's recipe, unchanged." if is_unchanged else "Confirmed by rampup scale."
     write_text(folder.path / "recipe.yaml", recipe_text(outcome.offered, f"{whose}\n{outcome.summary}"))
     outcome.write(folder.outcome)
     write_text(folder.path / "report.html", render(outcome))

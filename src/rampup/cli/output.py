@@ -101,10 +101,9 @@ def show_scaling(console: Console, outcome: dict[str, Any]) -> None:
     console.print(f"\n{outcome['verdict']}: {outcome['summary']}", style="bold")
     for warning in outcome["warnings"]:
         console.print(f"Warning: {warning}", style="yellow")
-    console.print(
-        f"The search took {duration(outcome['search_seconds'])}, and everything "
-        f"{duration(sum(outcome['seconds'].values()))}" + (f", which {repaid:,} runs repay." if repaid else ".")
-    )
+    searching, whole = outcome["search_seconds"], duration(sum(outcome["seconds"].values()))
+    took = f"The search took {duration(searching)}, and everything {whole}" if searching else f"It took {whole}"
+    console.print(took + (f", which {repaid:,} runs repay." if repaid else "."))
     console.print(f"Report: {folder / 'report.html'}")
     if repaid:
         console.print(f"To use it, give `rampup train` the same workload and --recipe {folder / 'recipe.yaml'}")

@@ -43,6 +43,8 @@ def expected_seconds(request: Request, prototype: Prototype) -> dict[str, float]
     confirm = min(FIRST_LOOK * (winner + timing), left - probe)
     allowed = left - probe - confirm if left < math.inf else max(run, _LEAST_RUN_SECONDS)
     stages = {"reference": reference, "probe": probe, "search": min(_MOST_TRIALS * winner, allowed), "confirm": confirm}
+    if request.candidate is not None:
+        stages |= {"probe": 0, "search": 0}
     return stages | ({"ladder": _RUNGS * winner} if request.ladder else {})
 
 

@@ -53,7 +53,7 @@ def plan_rungs(workload: Description, start: Recipe, winner: Recipe) -> Iterator
     recipe = at_batch_size(start, winner.batch_size)
     yield Planned("Large batch", recipe.replace(lr=start.peak_lr))
     yield Planned("Scaled rate", recipe)
-    recipe = _taking(recipe, winner, "warmup", "decay")
+    recipe = _taking(recipe, winner, "warmup", "decay", "cooldown")
     yield Planned("Warm-up and decay", recipe)
 
     recipe = _taking(recipe, winner, *_OPTIMIZER_KEYS)

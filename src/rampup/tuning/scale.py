@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Mapping
 from typing import Any
 
 from rampup.errors import InputError, RunError
@@ -57,6 +58,7 @@ class _Scaling:
         self.workload, self._trials = open_search(request.trainable, folder, runner)
         _require_a_direction(request.target, self.workload)
         self._prototype = Prototype(request, self._trials, self.workload)
+        self._candidate = None if request.candidate is None else self._checked_candidate(request.candidate)
         if FIRST_LOOK * self._prototype.estimated_seconds > request.budget_seconds:
             self._be_patient()
             self._prototype.profile_again_if_disturbed()  # A busy moment is no ground for a refusal.
@@ -82,10 +84,20 @@ class _Scaling:
 
         self._be_patient()
         prototype.profile_again_if_disturbed()
-        if winner := self._search():
+        if winner := self._candidate or self._search():
             return self._confirmed(winner)
         verdict: Verdict = "no_gain" if target is None and not self._out_of_time else "inconclusive"
         return self._outcome(verdict, summary.nothing_found(workload, target, self._out_of_time))
+
+    def _checked_candidate(self, settings: Mapping[str, Any]) -> Recipe:
+        """Takes a few steps with it, so that one that cannot run costs no reference."""
+        candidate = self._prototype.recipe.replace(**settings)
+        if candidate in (self._prototype.recipe, self.workload.recipe):
+            raise InputError("The candidate is the prototype's own recipe. Change a setting in its file.")
+        (tried,) = self._trials.probe("confirm", candidate, [{}], "Trying the candidate", insist=False).measurements
+        if tried.status != "completed":
+            raise InputError(f"The candidate cannot be trained. {tried.message}")
+        return candidate
 
     def _be_patient(self) -> None:
         left = self._request.budget_seconds - self._trials.total_seconds

@@ -23,7 +23,7 @@ TIMING_DISTURBED = (
     "Other work kept the machine busy while the speed-up was measured. Both sides were timed in turns under that load, "
     "and the figure may be far from a quiet machine's. For that one, run scale again on a quiet machine."
 )
-UNCONFIRMED = f"The search found a recipe, but the budget ended before it could be confirmed. {_GO_ON}"
+UNCONFIRMED = f"The budget ended before the recipe could be confirmed. {_GO_ON}"
 
 
 def introduction(workload: Description, prototype: Recipe) -> str:
@@ -132,7 +132,7 @@ def against_prototype(
     speedup: Speedup,
 ) -> str:
     if not speedup.is_worthwhile:
-        return f"No gain: the best recipe found saves too little time to be worth a change ({_times(speedup)})."
+        return f"No gain: the recipe saves too little time to be worth a change ({_times(speedup)})."
     if speedup.is_shown:
         start = f"{speedup.median:.1f} times faster ({_times(speedup)}; {_interval(speedup)})"
     else:

@@ -1,7 +1,7 @@
 """All that `scale` knows of what it tunes, and what it is asked to do with it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -95,6 +95,7 @@ class Request:
     target: float | None = None
     references: Sequence[Path] = ()
     ladder: bool = False
+    candidate: Mapping[str, Any] | None = None  # changes to the prototype, to be judged in place of a search
 
     @property
     def search_seeds(self) -> range:
