@@ -28,7 +28,7 @@ PAIRS = [
     ("columns", {"rows": 20_000, "columns": 200, "files": 1}, HELD),
     ("columns", {"rows": 100_000, "columns": 200, "files": 1}, STREAMED),
     ("files", {"rows": 200, "columns": 20, "files": 200}, HELD),
-    ("files", {"rows": 4000, "columns": 20, "files": 360}, 2 * STREAMED),
+    ("files", {"rows": 4000, "columns": 20, "files": 360}, STREAMED),
 ]
 warnings.filterwarnings("ignore", ".*data prepare --shuffle")
 

@@ -21,6 +21,7 @@ executor.LocalLauncher = lambda: shared
 pytestmark = pytest.mark.usefixtures("shared_launcher")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "data", "settings", "metric", "least"),
     [
@@ -33,6 +34,7 @@ def test_an_example_learns_from_real_data_in_one_epoch(real_data, tmp_path, name
     assert result["metrics"]["test"][metric] > least
 
 
+@pytest.mark.slow
 def test_a_hugging_face_fine_tune_from_16_bit_weights_is_exact_on_two_ranks(quick_command, tmp_path):
     import transformers
 

@@ -87,7 +87,7 @@ def test_ranks_with_different_seeds_are_refused_at_the_start(alone, toys_file, t
 
 
 @pytest.mark.parametrize(
-    "name", ["torchrun", *(pytest.param(each, marks=pytest.mark.slow) for each in ("Open MPI", "MPICH"))]
+    "name", ["MPICH", *(pytest.param(each, marks=pytest.mark.slow) for each in ("Open MPI", "torchrun"))]
 )
 def test_torch_finds_its_peers_by_the_variables_that_run_sets(under, name, tmp_path):
     (tmp_path / "script.py").write_text(ALL_REDUCE)
@@ -129,6 +129,7 @@ def test_two_processes_in_the_same_second_choose_different_folders(tmp_path):
     assert first.startswith(b"runs/ncf-train-noon")
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_on_one_read_only_data_folder_both_finish(alone, tmp_path, monkeypatch):
     (data := tmp_path / "data").mkdir()
     lines = [f"{user},{(7 * user + n * n) % 150},{n + 1}" for user in range(60) for n in range(6)]

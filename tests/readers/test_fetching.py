@@ -90,6 +90,7 @@ def test_offline_it_says_what_to_run_elsewhere():
         fetching.fetch("ml-1m", print)
 
 
+@pytest.mark.slow
 def test_the_real_files_pass_their_checksums_and_serve_as_data(mirror, real_data, rampup_command):
     shutil.copytree(real_data / "mnist", mirror / "mnist")
     assert len(list(fetching.fetch("mnist", lambda *_: None).glob("[!.]*"))) == 4

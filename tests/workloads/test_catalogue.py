@@ -29,7 +29,7 @@ PUBLISHED = {
     "vae-cf": "24.511308",  # from the layers of Liang et al. 2018
 }
 # The others are variants of these, or train on two ranks in test_families.py.
-QUICK = ("efficientnet-b0", "ssd", "efficientdet", "unet dims=3", "bert", "transformer", "dlrm", "vae-cf")
+QUICK = ("efficientnet-b0", "ssd", "efficientdet", "mask-rcnn", "unet dims=3", "bert", "transformer", "dlrm", "vae-cf")
 UNEXPORTABLE = {"mask-rcnn": "do not have one entry for each row"}
 
 EACH = pytest.mark.parametrize("case", PUBLISHED)

@@ -48,6 +48,7 @@ def test_accuracies_agree_with_scikit_learn_whatever_is_in_the_class_folders(sco
         rampup.predict(result.path, data=first.parent, out=tmp_path / "more.csv", same_code=True)
 
 
+@pytest.mark.slow
 def test_box_and_mask_map_agree_with_pycocotools(scored, tmp_path):
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval

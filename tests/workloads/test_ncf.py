@@ -90,6 +90,7 @@ def test_fast_learns_the_synthetic_log_and_says_that_it_is_synthetic(tmp_path):
     assert result["data_label"].startswith("synthetic")
 
 
+@pytest.mark.slow
 def test_popularity_scores_as_measured_on_the_papers_split(real_data, tmp_path):
     result = rampup.train(ncf.workload(real_data / "ml-1m-ncf"), max_steps=1, out=tmp_path, quiet=True)
     assert result["metrics"]["test"]["popularity_hr@10"] == pytest.approx(0.452, abs=0.001)

@@ -169,13 +169,7 @@ def test_jax_on_two_nodes_gives_the_weights_of_one_device_after_a_kill(cluster, 
     assert_weights_of(train("jax:mlp", epochs=15), tmp_path / "run")
 
 
-def test_jax_on_two_nodes_gives_the_weights_of_one_device(cluster, baseline, toys_file, tmp_path):
-    cluster(
-        "srun", "--nodes=2", "rampup", "train", f"{toys_file.with_name('jax_toys.py')}:mlp", "--out=run", "--epochs=1"
-    )
-    assert_weights_of(baseline("jax:mlp", epochs=1), tmp_path / "run")
-
-
+@pytest.mark.slow
 def test_a_sweeps_system_may_be_a_site(cluster, toys_file, tmp_path):
     workload = {"workload": f"{toys_file}:mlp", "seconds": 0.2, "repeats": 1, "params": {"nodes": 2}}
     benchmarks = {

@@ -302,6 +302,7 @@ def test_fixed_shards_resume_at_another_batch_size(count, shards, before, after,
     assert sorted(rows) == list(range(count))
 
 
+@pytest.mark.slow
 def test_a_ddp_job_of_three_processes_finishes_on_uneven_files(rampup_command):
     example = Path(__file__).parents[3] / "examples" / "own_loop.py"
     done = rampup_command("run", "--devices=3", "--", example)

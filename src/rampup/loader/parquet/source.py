@@ -1,7 +1,9 @@
 """Parquet as a source of rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from rampup.loader.parquet.files import ParquetFiles
 from rampup.loader.parquet.folding import Folded, Folding, one_after_another, side_by_side, unfolded
 from rampup.loader.parquet.scratch import Scratch
 from rampup.loader.paths import PathLike
+
+_UNFOLDED_TABLES = 16  # for each window. Each costs time for every column.
 
 
 class Parquet:
@@ -52,9 +56,11 @@ class Parquet:
         # Joining the parts leaves the decoder's spare room behind.
         return side_by_side(folding.fold(pa.concat_tables(parts).combine_chunks()) for folding, parts in bands)
 
-    def joined(self, stretches: Iterable[Folded]) -> Columns:
-        rows = one_after_another(stretches)
-        return self._collected(len(rows.numbers), unfolded(rows, self._foldings))
+    def joined(self, stretches: Iterator[Folded], count: int, rows: int) -> Columns:
+        """Unfolding copies the rows twice, so it takes a part at a time, unless the table is too wide for many."""
+        at_once = math.ceil(count * len(self._foldings) / _UNFOLDED_TABLES)
+        parts = (one_after_another(islice(stretches, at_once)) for _ in range(0, count, at_once))
+        return self._collected(rows, (table for part in parts for table in unfolded(part, self._foldings)))
 
     def fingerprint(self) -> str:
         return self.files.fingerprint

@@ -87,7 +87,7 @@ class LaneReader:
         sizes = np.zeros(self._lanes.count, dtype=np.int64)
         for lane, _, rows in stretches:
             sizes[lane] += len(rows)
-        columns = self._source.joined(self._stretch(*each) for each in stretches)
+        columns = self._source.joined((self._stretch(*each) for each in stretches), len(stretches), int(sizes.sum()))
         numbers = np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in stretches])
         return _Sheet(columns, numbers, np.where(sizes, sizes.cumsum() - sizes, -1))
 
