@@ -64,9 +64,10 @@ class Folding:
         records: Any = np.ascontiguousarray(numbers).view(self.record)[:, 0]
         columns = dict(zip(self.others.names, next(others).columns, strict=True)) if self.others else {}
         nulls = records["nulls"].copy()
+        with_nulls = int(np.bitwise_or.reduce(nulls))  # a bit for each field that has any
         for number, field in enumerate(self._fields):
-            is_null = nulls & (1 << number) > 0
-            bits = pa.array(records[str(number)].copy(), mask=is_null if is_null.any() else None)
+            is_null = nulls & (1 << number) > 0 if with_nulls & (1 << number) else None
+            bits = pa.array(records[str(number)].copy(), mask=is_null)
             columns[field.name] = bits.view(field.type)
         return pa.table({name: columns[name] for name in self._band.names})
 

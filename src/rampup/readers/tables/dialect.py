@@ -135,8 +135,9 @@ def _without_trailing_separator(names: list[str], rows: list[list[str]]) -> list
 
 
 def _names_in(record: Record, known: KnownNames) -> int:
-    count = known(record.fields) if len(record.fields) <= COLUMNS else 0
-    return count if count > 1 or record.is_words else 0
+    words = [field for field in record.fields[: COLUMNS + 1] if not _NUMBER_OR_DATE.match(field)]
+    count = known(words) if words else 0
+    return count if count > 1 or len(words) == len(record.fields) else 0
 
 
 def _is_title(record: Record, width: int, options: TableOptions) -> bool:
