@@ -1,8 +1,8 @@
 """A command's executor, with the display that shows how each run goes."""
 
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import wait
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from rampup.faults.exceptions import as_failure
 from rampup.faults.peer_exit import ending_together
 from rampup.faults.signals import stop_requests
 from rampup.launch.executor import Done, Executor
+from rampup.launch.slots import Slot
 from rampup.launch.slurm.steps import require_nodes
 from rampup.report.live import Display
 from rampup.runs.files import Stored
@@ -36,25 +37,36 @@ class Runner:
         self._given = workload if isinstance(workload, Workload) else None
         self._group = group if group and group.store else None
         self._training = training
-        self._is_a_rank = bool(self._given or self._group)
-        self.display, self.say = display, display.say
-        self.executor = Executor(self._run_here if self._is_a_rank else None)
+        self.is_a_rank = bool(self._given or self._group)
+        self.display, self.say, self.show_status = display, display.say, display.show_status
+        self.executor = Executor(self._run_here if self.is_a_rank else None)
 
     def run(self, folder: RunFolder, label: str) -> Done:
         """Does the run that the folder's spec describes, and waits for it."""
         if self._group is None:
             spec = RunSpec.read(folder.spec)
             self.require(spec.ranks_per_node, spec.nodes)
-        redacting = nullcontext() if self._group else _redacting_logs(folder)
-        listening: AbstractContextManager[list[int]] = nullcontext([]) if self._is_a_rank else stop_requests()
-        with redacting, self.display.watching(folder, label, detailed=self._training), listening as requests:
-            future = self.executor.submit(folder)
-            while not future.done():  # A signal that lands on another thread is noted only once this one wakes.
-                wait([future], _WAKE_SECONDS)
-            done = future.result()
+        (future,) = self._finished({folder: label}, [None])
+        return future.result()
+
+    def run_side_by_side(self, labels: Mapping[RunFolder, str], slots: Sequence[Slot]) -> list[bool]:
+        """Does each folder's run in a slot of its own, waits for all, and says of each whether it ended well."""
+        errors = [future.exception() for future in self._finished(labels, slots)]
+        for error in errors:
+            if not isinstance(error, InputError | RunError | None):
+                raise error
+        return [error is None for error in errors]
+
+    def _finished(self, labels: Mapping[RunFolder, str], slots: Sequence[Slot | None]) -> list[Future[Done]]:
+        redacting = nullcontext() if self._group else _redacting_logs(labels)
+        listening: AbstractContextManager[list[int]] = nullcontext([]) if self.is_a_rank else stop_requests()
+        with redacting, self.display.watching(labels, detailed=self._training), listening as requests:
+            futures = [self.executor.submit(folder, slot) for folder, slot in zip(labels, slots, strict=False)]
+            while wait(futures, _WAKE_SECONDS).not_done:  # A signal that lands on another thread is noted only now.
+                pass
             if requests and not self._training:
                 raise KeyboardInterrupt
-        return done
+        return futures
 
     def describe(self, spec: RunSpec) -> Description:
         """Loads a workload on one node, and stores nothing."""
@@ -86,12 +98,12 @@ class Runner:
 
 
 @contextmanager
-def _redacting_logs(folder: RunFolder) -> Iterator[None]:
+def _redacting_logs(folders: Iterable[RunFolder]) -> Iterator[None]:
     """What a workload's own subprocesses print reaches the logs past Python's streams, so it is redacted afterwards."""
     try:
         yield
     finally:
-        for log in folder.path.glob("rank-*.log"):
+        for log in (log for folder in folders for log in folder.path.glob("rank-*.log")):
             with suppress(OSError):
                 text = log.read_bytes().decode(errors="surrogateescape")
                 if (shown := redacted(text)) != text:

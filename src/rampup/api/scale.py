@@ -41,6 +41,7 @@ def scale(
     target: float | None = None,
     reference: Sequence[PathLike] = (),
     ladder: bool = False,
+    quick: bool = False,
     candidate: PathLike | None = None,
     seed: int = 0,
     out: PathLike | None = None,
@@ -64,12 +65,18 @@ def scale(
         target: A validation quality to reach, in place of running the prototype.
         reference: Finished runs of the prototype, in place of running it again.
         ladder: Also measure what each technique is worth.
+        quick: Only look for settings that keep the mathematics, and never run the prototype to its end.
         candidate: A recipe file to judge, in place of a search.
     """
     if recipe == "fast":
         raise InputError("scale starts from the prototype and never from 'fast'. Leave --recipe out, or give a file.")
     if target is not None and (reference or margin is not None):
         raise InputError("--target takes the place of the reference and the margin. Leave one or the others out.")
+    if quick and (reference or ladder or dry_run or (margin, target, candidate) != (None, None, None)):
+        raise InputError(
+            "--quick trains nothing to its end and judges no quality, so leave out --reference, --margin, --target, "
+            "--candidate, --ladder and --dry-run."
+        )
     spec = build_spec(workload, data, recipe, seed, init_from, changes, same_code).replace(kind="scale")
     require_alone("scale")
     all_techniques()  # One that is broken shows now, and not after the reference runs.
@@ -83,7 +90,7 @@ def scale(
     references = [reference] if isinstance(reference, str | Path) else list(reference)
     flags = {"data": data, "recipe": None if recipe == "prototype" else recipe, "devices": devices, "margin": margin}
     flags |= {"nodes": nodes, "budget": budget, "target": target, "seed": seed or None, "init_from": init_from}
-    flags["candidate"] = candidate
+    flags |= {"candidate": candidate, "quick": quick}
     request = Request(
         trainable=TrainableWorkload(spec),
         command=command_line("scale", workload, {**flags, "reference": references, "ladder": ladder}, changes),
@@ -94,6 +101,7 @@ def scale(
         target=target,
         references=list(map(Path, references)),
         ladder=ladder,
+        quick=quick,
         candidate=None if candidate is None else _candidates_settings(expanded(candidate)),
     )
     path = out_path(out, spec.workload, "scale", resume)

@@ -51,6 +51,7 @@ def scale(
     target: Annotated[float | None, Option(help="Reach this validation quality; the prototype is not run.")] = None,
     reference: Annotated[list[Path] | None, Option(metavar="RUN...", help="Finished runs of the prototype.")] = None,
     ladder: Annotated[bool, Option("--ladder", help="Also measure what each technique is worth.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Only cheaper steps with the same result, in minutes.")] = False,
     candidate: Annotated[Path | None, Option(metavar="FILE", help="Judge this recipe, and search for none.")] = None,
     recipe: Annotated[str, Option(help="The prototype: the workload's own, or a YAML file.")] = "prototype",
     batch_size: options.BatchSize = None,

@@ -105,7 +105,9 @@ def show_scaling(console: Console, outcome: dict[str, Any]) -> None:
     took = f"The search took {duration(searching)}, and everything {whole}" if searching else f"It took {whole}"
     console.print(took + (f", which {repaid:,} runs repay." if repaid else "."))
     console.print(f"Report: {folder / 'report.html'}")
-    if repaid:
+    for step in outcome["advice"]:
+        console.print(f"Next: {step}")
+    if repaid or outcome["verdict"] == "same_result":
         console.print(f"To use it, give `rampup train` the same workload and --recipe {folder / 'recipe.yaml'}")
 
 

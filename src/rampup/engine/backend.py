@@ -39,8 +39,16 @@ class Built(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # of the whole parameters, as `model()` built them; a lazy one's is ()
     parameters: int
     dense_parameters: int  # those whose whole gradient travels between the ranks
-    tunable: list[str]  # the recipe keys, besides the precision and the workers, that could make a step faster
     notes: list[str]  # what the engine picked, in words
+
+
+class Traits(NamedTuple):
+    """What decides which techniques apply."""
+
+    tunable: list[
+        str
+    ]  # the recipe keys, besides the precision, `workers` and `resident`, that could make a step faster
+    table_scale: float = 1  # how many times as large the embedding tables' initial weights are as the other matrices'
 
 
 class Tally(NamedTuple):

@@ -11,10 +11,12 @@ from rampup.distributed.collectives import Ranks, Value
 from rampup.errors import InputError
 from rampup.faults.heartbeat import WAITING, Heartbeat
 from rampup.loader.feed import Feed
+from rampup.loader.lengths import LengthGroups
 from rampup.loader.order import Span
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.randomness import key
-from rampup.loader.sources import open_source
+from rampup.loader.resident import resident_rows
+from rampup.loader.sources import byte_size, open_source
 from rampup.recipe import Recipe
 from rampup.recipe.schedule import Step, count_steps, plan_steps, total_samples
 from rampup.runs.folder import RunFolder
@@ -58,7 +60,7 @@ class RunContext:
         return (self.recipe.micro_batch_size or math.inf) * self.world.size < largest
 
     def with_recipe(self, recipe: Recipe) -> "RunContext":
-        feeds = {split: dataclasses.replace(feed, workers=recipe.workers) for split, feed in self.feeds.items()}
+        feeds = {split: _reading_by(recipe, self.workload, feed) for split, feed in self.feeds.items()}
         return dataclasses.replace(self, recipe=recipe, feeds=feeds)
 
     def in_period(self, number: int) -> "RunContext":
@@ -68,7 +70,7 @@ class RunContext:
             raise InputError(f"Period {name} gives {', '.join(changes)}. {_PERIOD_RULE}")
         workload = dataclasses.replace(self.workload, **changes)
         seed = key(self.spec.seed, "period", number)
-        feeds = _open_feeds(workload, self.world, seed, self.recipe.workers)
+        feeds = _open_feeds(workload, self.world, seed, self.recipe)
         return dataclasses.replace(self, workload=workload, feeds=feeds, period=number)
 
     def after_periods(self, finished: int) -> "RunContext":
@@ -126,31 +128,34 @@ class RunContext:
 
 def open_splits(spec: RunSpec, world: World, workload: Workload, recipe: Recipe) -> dict[str, Feed]:
     """Opens a run's feeds, and refuses a recipe that does not fit the workload."""
-    feeds = _open_feeds(workload, world, spec.seed, recipe.workers)
+    feeds = _open_feeds(workload, world, spec.seed, recipe)
     for name in ("target", "patience"):
         if getattr(recipe, name) is not None and "valid" not in feeds:
             fix = f"Periods cannot have any, so leave {name} out" if workload.periods else "Add some"
             raise InputError(f"A {name} goes by the validation score, but the workload has no valid= rows. {fix}.")
-    if workload.schedule and (recipe.grow_batch > 1 or recipe.cooldown):
-        name = "cooldown" if recipe.cooldown else "grow_batch"
-        raise InputError(f"{name} follows the recipe's decay, which the workload's schedule replaces. Leave one out.")
+    if workload.schedule and recipe.grow_batch > 1:
+        raise InputError(
+            "grow_batch follows the recipe's decay, which the workload's schedule replaces. Leave one out."
+        )
+    if workload.periods and recipe.average:
+        raise InputError("Periods go on from the last weights and not from an average, so leave average out.")
     if spec.hold_back and "valid" in feeds and "test" not in feeds:
         feeds["valid"], feeds["test"] = _halves(feeds["valid"])
     return feeds
 
 
-def _open_feeds(workload: Workload, world: World, seed: int, workers: int) -> dict[str, Feed]:
+def _open_feeds(workload: Workload, world: World, seed: int, recipe: Recipe) -> dict[str, Feed]:
     feeds = {}
     for split in ("train", "valid", "test"):
         if getattr(workload, split) is not None or split == "train":
             try:
-                feeds[split] = _open_feed(workload, split, world, seed, workers)
+                feeds[split] = _reading_by(recipe, workload, _open_feed(workload, split, world, seed))
             except InputError as error:
                 raise InputError(f"Workload({split}=...): {error}") from None
     return feeds
 
 
-def _open_feed(workload: Workload, split: str, world: World, seed: int, workers: int) -> Feed:
+def _open_feed(workload: Workload, split: str, world: World, seed: int) -> Feed:
     source = open_source(getattr(workload, split), workload.columns, workload.fill_nulls, workload.memory_budget)
     layout = source.layout(shuffle=True) if isinstance(source, Parquet) else None
     training = split == "train"
@@ -162,11 +167,23 @@ def _open_feed(workload: Workload, split: str, world: World, seed: int, workers:
         collate=workload.collate,
         transform=workload.transform,
         training=training,
-        workers=workers,
         layout=layout,
     )
     feed.require_tensors()
     return feed
+
+
+def _reading_by(recipe: Recipe, workload: Workload, feed: Feed) -> Feed:
+    """Gives the feed as the recipe wants it read, with nothing kept from another recipe's reading."""
+    resident = resident_rows(feed.source, byte_size(workload.memory_budget)) if recipe.resident else None
+    by_length = None
+    if recipe.group_by_length and feed.training:
+        if workload.is_jax:
+            raise InputError("group_by_length would have JAX compile a step for each length. Leave it out.")
+        by_length = LengthGroups(feed.source, recipe.batch_size)
+    # Each evaluation starts its workers anew, so they would keep nothing.
+    workers = 0 if resident and not feed.training else recipe.workers
+    return dataclasses.replace(feed, workers=workers, resident=resident, by_length=by_length)
 
 
 def _halves(feed: Feed) -> tuple[Feed, Feed]:

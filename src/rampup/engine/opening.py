@@ -9,12 +9,13 @@ import torch
 
 from rampup.distributed.collectives import Ranks
 from rampup.engine import hardware
-from rampup.engine.backend import Backend
+from rampup.engine.backend import Backend, Traits
 from rampup.engine.context import RunContext
 from rampup.engine.torch.backend import TorchBackend
 from rampup.engine.torch.call_tracing import model_output
 from rampup.engine.torch.profiling import profile_steps
 from rampup.engine.torch.sanity_check import sanity_check
+from rampup.engine.torch.traits import traits_of
 from rampup.extras import require
 from rampup.loader.batch import Share
 from rampup.recipe.schedule import Step
@@ -34,6 +35,7 @@ class Framework:
     joined: Callable[[World, Ranks], AbstractContextManager[None]] = lambda world, ranks: nullcontext()
     # Tries a few rows apart from the run. Raises `InputError` for a mistake, and returns notes.
     sanity_check: Callable[[RunContext], list[str]] = lambda run: []
+    traits: Callable[[Any], Traits]
     peak_memory_bytes: Callable[[Any], int]
     infer: Callable[[Any, Share], None]  # the loss's forward pass alone, in the recipe's precision
     profile: Callable[[Any, Iterator[Step], int], Profile]  # Takes about so many steps, and says where their time goes.
@@ -45,6 +47,7 @@ _TORCH = Framework(
     machine=hardware.describe_machine,
     collective_device=hardware.pick_device,
     sanity_check=sanity_check,
+    traits=traits_of,
     peak_memory_bytes=lambda backend: hardware.peak_memory_bytes(backend.device),
     infer=TorchBackend.infer,
     profile=profile_steps,
@@ -64,6 +67,7 @@ def framework_of(workload: Workload) -> Framework:
         machine=devices.describe_machine,
         collective_device=lambda world: hardware.CPU,
         joined=devices.joined,
+        traits=lambda backend: Traits(["compile_cache"]),
         peak_memory_bytes=lambda backend: devices.peak_memory_bytes(),
         infer=JaxBackend.infer,
         profile=JaxBackend.profile,

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from rampup.launch.local import LocalLauncher
 from rampup.launch.pool import WHOLE_MACHINE, DevicePool, Need
+from rampup.launch.slots import Slot
 from rampup.launch.slurm import steps
 from rampup.runs.files import Stored
 from rampup.runs.folder import RunFolder
@@ -30,7 +31,7 @@ class Done:
 
 
 class Executor:
-    """All of a command's runs go through one, and so share its pool of devices and its fork server.
+    """All of a command's runs go through one, and so share its pool of devices and its fork servers.
 
     Args:
         in_process: Does a folder's run in this process, if this process is to be a rank.
@@ -39,15 +40,16 @@ class Executor:
     def __init__(self, in_process: Callable[[RunFolder], Stored] | None = None) -> None:
         self.pool = DevicePool()
         self._in_process = in_process
-        self._launcher: LocalLauncher | None = None
+        self._launchers: dict[int, LocalLauncher] = {}  # by slot, since each does one run at a time
 
-    def submit(self, folder: RunFolder) -> Future[Done]:
-        """Starts the run that the folder's spec describes, with the machine to itself.
+    def submit(self, folder: RunFolder, slot: Slot | None = None) -> Future[Done]:
+        """Starts the run that the folder's spec describes, in a slot or with the machine to itself.
 
         It hears of signals only while the main thread is within `stop_requests`.
         """
         if self._in_process is None:
-            return self.start(WHOLE_MACHINE, lambda ids: self._launch(folder))
+            need = Need("slot", [slot.number], 1) if slot else WHOLE_MACHINE
+            return self.start(need, lambda ids: self._launch(folder, slot or Slot(0)))
         future: Future[Done] = Future()
         future.set_result(Done(folder, record=self._in_process(folder)))  # Only the main thread can train and stop.
         return future
@@ -75,15 +77,15 @@ class Executor:
         return future
 
     def close(self) -> None:
-        if self._launcher:
-            self._launcher.close()
-            self._launcher = None
+        while self._launchers:
+            self._launchers.popitem()[1].close()
 
-    def _launch(self, folder: RunFolder) -> Done:
+    def _launch(self, folder: RunFolder, slot: Slot) -> Done:
         spec = RunSpec.read(folder.spec)
-        if spec.nodes > 1 or steps.PYTHON_VARIABLE in os.environ:
-            steps.run_step(folder, spec.nodes, spec.ranks_per_node)
-        else:
-            self._launcher = self._launcher or LocalLauncher()
-            self._launcher.run(folder, spec.ranks_per_node)
+        if spec.nodes > 1 or slot.first_node is not None or steps.PYTHON_VARIABLE in os.environ:
+            steps.run_step(folder, spec.nodes, spec.ranks_per_node, slot.first_node)
+            return Done(folder)
+        if slot.number not in self._launchers:
+            self._launchers[slot.number] = LocalLauncher()
+        self._launchers[slot.number].run(folder, spec.ranks_per_node, slot.cores, slot.gpus)
         return Done(folder)

@@ -3,9 +3,9 @@
 Importing torch takes seconds, often longer than a trial. A fork takes milliseconds and still gives each rank a
 process of its own, with no memory, settings or devices left over from an earlier run.
 
-The launcher writes one JSON object a line: `{"folder": ..., "devices": ..., "secrets": ...}` to start a run, and
-`{"signal": ...}` to pass a signal on. When a run has ended the server answers with the ranks' exit codes, null for any
-that it had to end.
+The launcher writes one JSON object a line: with `folder`, `devices`, `cores`, `gpus` and `secrets` to start a run, and
+with `signal` to pass a signal on. When a run has ended the server answers with the ranks' exit codes, null for any that
+it had to end.
 """
 
 import atexit
@@ -39,7 +39,7 @@ def serve(rank_main: RankMain, replies: int) -> None:
         while True:
             if "folder" in (request := _next_request()):
                 os.environ.update(request["secrets"])
-                codes = _run(rank_main, RunFolder(Path(request["folder"])), request["devices"], replies)
+                codes = _run(rank_main, request, replies)
                 os.write(replies, json.dumps(codes).encode() + b"\n")
 
 
@@ -72,19 +72,28 @@ class _Forked:
         os.kill(self.pid, number)
 
 
-def _run(rank_main: RankMain, folder: RunFolder, devices: int, replies: int) -> list[int | None]:
+def _run(rank_main: RankMain, request: dict[str, Any], replies: int) -> list[int | None]:
+    folder, devices = RunFolder(Path(request["folder"])), request["devices"]
     ranks: list[_Forked] = []
     with socket.create_server((LOOPBACK, 0)) as rendezvous:  # Held from the start, so no other job can take the port.
         try:
             for rank in range(devices):
                 if not (pid := os.fork()):
                     os.close(replies)
+                    _keep_to(request["cores"], request["gpus"])
                     _be_rank(rank_main, folder, World(rank, devices, rank, devices), rendezvous)
                 ranks.append(_Forked(pid))
         except OSError:
             end(ranks, with_groups=True)
             raise
         return supervise(ranks, signals=_signals, linger_seconds=_LINGER_SECONDS, with_groups=True)
+
+
+def _keep_to(cores: list[int], gpus: list[str]) -> None:
+    if cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
 
 
 def _be_rank(rank_main: RankMain, folder: RunFolder, world: World, rendezvous: socket.socket) -> NoReturn:

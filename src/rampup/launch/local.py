@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -47,10 +48,11 @@ class LocalLauncher:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(writing)
 
-    def run(self, folder: RunFolder, devices: int) -> None:
+    def run(self, folder: RunFolder, devices: int, cores: Sequence[int] = (), gpus: Sequence[str] = ()) -> None:
         """Runs the folder's spec, and raises the first failure, if any.
 
-        A signal asks the ranks to save and stop. A second Ctrl-C ends them at once, and so does a stall.
+        The ranks see only the `cores` and `gpus`, if there are any. A signal asks the ranks to save and stop.
+        A second Ctrl-C ends them at once, and so does a stall.
         """
         require_devices(devices)
         folder.clear_ranks()
@@ -58,7 +60,7 @@ class LocalLauncher:
         stall: Failure | None = None
         with stop_requests() as requests:
             asked = relay(requests, impatient=signal.SIGKILL)
-            self._send(folder=str(folder.path), devices=devices, secrets=kept_secrets())
+            self._send(folder=str(folder.path), devices=devices, cores=cores, gpus=gpus, secrets=kept_secrets())
             while not select.select([self._replies], [], [], POLL_SECONDS)[0]:
                 for number in asked():
                     self._send(signal=number)

@@ -36,7 +36,7 @@ class Batch(dict[str, Any]):
         def moved(leaf: Any) -> Any:
             return leaf.to(device, **{"non_blocking": True} if non_blocking else {}) if hasattr(leaf, "to") else leaf
 
-        batch = Batch(_map_leaves(moved, self))
+        batch = Batch(map_leaves(moved, self))
         batch.mask, batch.index = moved(self.mask), moved(self.index)
         return batch
 
@@ -50,7 +50,7 @@ class TupleBatch(tuple[Any, ...]):
 
 def to_batch(share: Share, convert: Callable[[Any], Any]) -> Any:
     """A share with `convert` applied to every leaf. Dicts and plain tuples or lists also get `mask` and `index`."""
-    data = _map_leaves(convert, share.data)
+    data = map_leaves(convert, share.data)
     if not isinstance(data, dict) and type(data) not in (tuple, list):
         return data
     batch = Batch(data) if isinstance(data, dict) else TupleBatch(data)
@@ -59,7 +59,7 @@ def to_batch(share: Share, convert: Callable[[Any], Any]) -> Any:
     return batch
 
 
-def _map_leaves(convert: Callable[[Any], Any], data: Any) -> Any:
+def map_leaves(convert: Callable[[Any], Any], data: Any) -> Any:
     if isinstance(data, np.ndarray):
         return convert(data)
     if isinstance(data, Ragged):
@@ -68,17 +68,17 @@ def _map_leaves(convert: Callable[[Any], Any], data: Any) -> Any:
         mapped = {}
         for name, value in data.items():
             try:
-                mapped[name] = _map_leaves(convert, value)
+                mapped[name] = map_leaves(convert, value)
             except _NullsError:
                 raise nulls_error(f"Column {name!r}") from None
         return mapped
     if isinstance(data, tuple | list) and not hasattr(data, "to"):  # A PackedSequence knows which parts may move.
-        parts = [_map_leaves(convert, part) for part in data]
+        parts = [map_leaves(convert, part) for part in data]
         return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts) if isinstance(data, tuple) else parts
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         data = copy.copy(data)
         for field in dataclasses.fields(data):
-            object.__setattr__(data, field.name, _map_leaves(convert, getattr(data, field.name)))
+            object.__setattr__(data, field.name, map_leaves(convert, getattr(data, field.name)))
         return data
     return convert(data)
 

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from rampup.errors import InputError
 from rampup.loader.batch import Share
 from rampup.loader.lanes import Layout
+from rampup.loader.lengths import LengthGroups
 from rampup.loader.order import Shards, Span, rows_at
 from rampup.loader.parquet.advice import layout_warnings
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.parquet.streaming import LaneReader
 from rampup.loader.prefetch import prefetched, read_in_workers
 from rampup.loader.randomness import RowRandom, generator_positions, hashes, key, lent_generators
+from rampup.loader.resident import ResidentRows
 from rampup.loader.sources import Items, Range, Source
 from rampup.world import World
 
@@ -37,9 +39,10 @@ class _RandomReader(NamedTuple):
     source: Source
     rows: range
     seed: int | None
+    order: Callable[[Span, int, int | None], NDArray[np.int64]]
 
     def places(self, span: Span, world: World) -> NDArray[np.int64]:
-        places = rows_at(span.share(world), len(self.rows), self.seed)
+        places = self.order(span.share(world), len(self.rows), self.seed)
         return places + self.rows.start if self.rows.start else places
 
     def read(self, places: NDArray[np.int64]) -> tuple[Any, NDArray[np.int64]]:
@@ -76,6 +79,9 @@ class Feed:
     layout: Layout | None = None  # for Parquet that is streamed
     shards: Shards | None = None
     positions: range | None = None  # the part of each epoch that is used, if not all
+    resident: ResidentRows | None = None  # which a `Dataset`'s rows are taken from
+    by_length: LengthGroups | None = None
+    trim: Callable[[Any], Any] | None = None  # cuts the padding off a finished batch
     _transform: _Observed = dataclasses.field(default_factory=_Observed, init=False, compare=False)
 
     def __len__(self) -> int:
@@ -100,7 +106,7 @@ class Feed:
         """For a cheap look at a few shuffled rows. What workers would read is still not read in this process."""
         layout = self.layout and self.layout._replace(lanes=1)
         changes: dict[str, Any] = {"workers": min(self.workers, 1), "pad_to": 1, "shuffle": True, "shards": None}
-        return dataclasses.replace(self, world=World(), layout=layout, **changes)
+        return dataclasses.replace(self, world=World(), layout=layout, by_length=None, **changes)
 
     def warnings(self) -> list[str]:
         if not (isinstance(self.source, Parquet) and self.shuffle and self.training):
@@ -138,6 +144,8 @@ class Feed:
     def uses_global_generators(self) -> bool:
         """Whether reading may reseed this process's generators, and so must not run beside the model in a thread."""
         may_draw = self.transform is not None and self._transform.draws_globally is not False
+        if self.by_length and isinstance(self.source, Items):  # The lengths are found here, even with workers.
+            return True
         return not self.workers and (self.decodes_rows or may_draw)
 
     # Which rows
@@ -146,7 +154,8 @@ class Feed:
         count, seed = len(self.source), self.seed if self.shuffle else None
         for epoch, same_epoch in groupby(spans, key=lambda span: span.epoch):
             rows = self.shards.rows(count, self.world, epoch) if self.shards else range(count)
-            reader: _RandomReader | LaneReader = _RandomReader(self.source, rows, seed)
+            order = self.by_length.rows_at if self.by_length else rows_at
+            reader: _RandomReader | LaneReader = _RandomReader(self.source, rows, seed, order)
             if self.layout and isinstance(self.source, Parquet):
                 reader = LaneReader(self.source, rows, self.layout, seed, epoch)
             yield reader, (self._pick(reader, span) for span in same_epoch)
@@ -167,7 +176,8 @@ class Feed:
     # Reading them
 
     def _read(self, pick: _Pick) -> Share:
-        return self._finished((pick, Share(self.source.take(pick.places), pick.places, pick.real)))
+        share = self._finished((pick, Share(self.source.take(pick.places), pick.places, pick.real)))
+        return share._replace(data=self.trim(share.data)) if self.trim else share
 
     def _read_in_blocks(self, spans: Iterable[Span], rows: int) -> Iterator[list[tuple[_Pick, Share]]]:
         for reader, picks in self._epochs(spans):
@@ -195,7 +205,7 @@ class Feed:
     def _finished(self, task: tuple[_Pick, Share]) -> Share:
         (epoch, batch, _, _), (data, rows, real) = task
         if self.decodes_rows:
-            data = self._collated(data, hashes(rows, key(self.seed, epoch, "read")).tolist())
+            data = self._collated(data, rows, hashes(rows, key(self.seed, epoch, "read")).tolist())
         if self.transform is None:
             return Share(data, rows, real)
         rng = RowRandom(rows, key(self.seed, epoch, "transform"), batch)
@@ -210,12 +220,16 @@ class Feed:
             self._transform.draws_globally = generator_positions() != before
             return Share(data, rows, real)
 
-    def _collated(self, data: Any, seeds: list[int]) -> Any:
+    def _collated(self, data: Any, rows: NDArray[np.int64], seeds: list[int]) -> Any:
         """Python, NumPy and torch are seeded anew for each row of a `Dataset`, so its augmentation is repeatable."""
         with lent_generators() as seed:
             if isinstance(self.source, Items):
                 from torch.utils.data import default_collate
 
+                if self.resident:
+                    items = [self.resident[row] for row in rows.tolist()]
+                    seed(seeds[-1])
+                    return (self.collate or default_collate)(items)
                 items = []
                 for row_seed in seeds:
                     seed(row_seed)

@@ -13,7 +13,8 @@ from rampup.errors import InputError, unknown
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-FusedPart = Literal["optimizer", "allocator", "lookups", "dropout", "autotuner"]
+Share = Annotated[float, Field(gt=0, le=1)]
+FusedPart = Literal["optimizer", "allocator", "lookups", "dropout", "denormals", "autotuner"]
 
 OPTIMIZER_PREFIX = "optimizer."  # of the name of an optimizer's entry point
 
@@ -43,6 +44,7 @@ class Recipe(BaseModel):
     lr: Positive = 1e-3
     batch_size: Count = 64
     epochs: Positive = 1
+    steps: Count | None = None
 
     momentum: Fraction = 0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -50,12 +52,14 @@ class Recipe(BaseModel):
     weight_decay: Annotated[float, Field(ge=0)] = 0
     trust: Positive = 0.001
     clip_norm: Positive | None = None
+    table_lr_factor: Positive = 1
 
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
     base_batch_size: Count | None = None
     warmup: Fraction = 0
     decay: Literal["none", "linear", "cosine"] = "none"
-    cooldown: Annotated[float, Field(gt=0, le=1)] | None = None
+    cooldown: Share | None = None
+    average: Share | None = None
     grow_batch: Count = 1
 
     precision: Literal["fp32", "tf32", "bf16", "fp16", "auto"] = "fp32"
@@ -63,6 +67,10 @@ class Recipe(BaseModel):
     sparse: bool = False
     compile: bool = False
     cuda_graphs: bool = False
+    compile_cache: bool = False
+    channels_last: bool = False
+    resident: bool = False
+    group_by_length: bool = False
     micro_batch_size: Count | None = None
     batch_norm: Literal["synced", "local"] = "synced"
     devices: Count = 1
@@ -120,6 +128,8 @@ class Recipe(BaseModel):
             raise ValueError("grow_batch follows the decay curve, so it needs decay=linear or decay=cosine")
         if self.cooldown and self.decay == "none":
             raise ValueError("cooldown says when the decay acts, so it needs decay=linear or decay=cosine")
+        if self.grow_batch > 1 and self.steps:
+            raise ValueError("grow_batch changes the number of steps, so give the length in epochs")
         return self
 
     @model_validator(mode="after")
@@ -129,7 +139,12 @@ class Recipe(BaseModel):
         return self
 
     def replace(self, **changes: Any) -> "Recipe":
-        """A copy with `changes`. Under a scaling rule, `lr` goes on referring to the batch size it was given for."""
+        """A copy with `changes`. Under a scaling rule, `lr` goes on referring to the batch size it was given for.
+
+        New `epochs` take the place of a length in `steps`.
+        """
+        if "epochs" in changes:
+            changes = {"steps": None, **changes}
         rule = changes.get("lr_scaling", self.lr_scaling)
         if rule not in ("none", None) and self.base_batch_size is None and "batch_size" in changes:
             changes = {"base_batch_size": self.batch_size, **changes}

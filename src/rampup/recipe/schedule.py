@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from rampup.recipe.recipe import Recipe
 
+SNAPSHOTS = 16  # of the weights, within the span of their average. A guess at where more of them add nothing.
+
 
 @dataclass(frozen=True)
 class Step:
@@ -18,6 +20,7 @@ class Step:
     samples: int  # taken by the end of this step, over all epochs
     lr_factor: float  # times the recipe's peak rate
     evaluate: bool
+    averaged_at: float | None = None  # the share of the run that is done, if the average takes in these weights
 
     @property
     def rows(self) -> int:
@@ -25,7 +28,15 @@ class Step:
 
 
 def total_samples(recipe: Recipe, rows: int) -> int:
+    if recipe.steps:
+        epochs, more_steps = divmod(recipe.steps, math.ceil(rows / recipe.batch_size))
+        return epochs * rows + more_steps * recipe.batch_size
     return max(1, round(recipe.epochs * rows))
+
+
+def in_epochs(recipe: Recipe, rows: int) -> Recipe:
+    """Gives the same run, with its length in epochs."""
+    return recipe.replace(epochs=total_samples(recipe, rows) / rows) if recipe.steps else recipe
 
 
 def plan_steps(
@@ -34,9 +45,11 @@ def plan_steps(
     """The steps that remain after `steps` steps have taken `samples` samples. No step crosses an epoch's end.
 
     Warm-up is read at a step's end and decay at its start, so neither the first nor the last step has a rate of 0.
-    A workload's `own_schedule` takes the place of the recipe's decay.
+    A workload's `own_schedule` takes the place of the recipe's decay, unless the recipe has a cooldown.
     """
     total = total_samples(recipe, rows)
+    own_schedule = None if recipe.cooldown else own_schedule
+    between_snapshots = (recipe.average or 1) * total / SNAPSHOTS
     between_evaluations = max(1.0, recipe.eval_every * rows)
     while samples < total and steps < (recipe.max_steps or math.inf):
         epoch, start = divmod(samples, rows)
@@ -47,7 +60,11 @@ def plan_steps(
         warmup = min(1.0, samples / (recipe.warmup * total)) if recipe.warmup else 1.0
         due = (samples + 0.5) // between_evaluations > (before + 0.5) // between_evaluations
         last = samples == total or steps == recipe.max_steps
-        yield Step(steps, epoch, start, start + size, samples, warmup * decay * growth, evaluate=due or last)
+        snapshot = (
+            recipe.average and (total - before - 1) // between_snapshots > (total - samples - 1) // between_snapshots
+        )
+        averaged_at = samples / total if snapshot else None
+        yield Step(steps, epoch, start, start + size, samples, warmup * decay * growth, due or last, averaged_at)
 
 
 def count_steps(recipe: Recipe, rows: int, samples: int) -> int:

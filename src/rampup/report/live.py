@@ -2,13 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, Group
+from rich.live import Live
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column
+from rich.text import Text
 
 from rampup.runs.folder import RunFolder
 from rampup.runs.tail import Tail
@@ -24,9 +26,20 @@ class Display:
 
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._status = ""
 
     def say(self, text: str) -> None:
         self._console.print(text)
+
+    def show_status(self, text: str) -> None:
+        """Keeps a line above the bars from now on. Without a terminal, it is said once."""
+        self._status = text
+        if text and not self._draws:
+            self.say(f"  {text}")
+
+    @property
+    def _draws(self) -> bool:
+        return self._console.is_terminal or self._console.is_jupyter
 
     def working(self, label: str) -> AbstractContextManager[object]:
         return self._console.status(label) if self._console.is_terminal else nullcontext()
@@ -50,24 +63,46 @@ class Display:
                 bar.stop()
 
     @contextmanager
-    def watching(self, folder: RunFolder, label: str, detailed: bool) -> Iterator[None]:
-        """Shows a bar for the run in `folder`. If `detailed`, also its notes, evaluations and printed output."""
+    def watching(self, labels: Mapping[RunFolder, str], detailed: bool) -> Iterator[None]:
+        """Shows a bar for the run in each folder. If `detailed`, also its notes, evaluations and printed output."""
         if self._console.quiet:
             yield
             return
-        bar = Progress(
-            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=44)),
+        bars = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=56)),
             BarColumn(bar_width=None),
             TaskProgressColumn(),
             TimeRemainingColumn(),
             TextColumn("left,"),
             TextColumn("{task.fields[status]}", markup=False),
-            console=self._console,
-            transient=True,
-            auto_refresh=False,
-            disable=not (self._console.is_terminal or self._console.is_jupyter),
         )
-        task = bar.add_task(label, total=None, status="loading")
+        shown = Group(Text(self._status, style="bold"), bars) if self._status else bars
+        live = Live(shown, console=self._console, transient=True, auto_refresh=False)
+        updates = [self._updating(bars, folder, label, detailed) for folder, label in labels.items()]
+
+        def update_all() -> None:
+            for update in updates:
+                update()
+            if self._draws:
+                live.refresh()
+
+        def follow() -> None:
+            while not done.wait(_POLL_SECONDS):
+                update_all()
+
+        done, follower = threading.Event(), threading.Thread(target=follow, daemon=True)
+        with live if self._draws else nullcontext():
+            follower.start()
+            try:
+                yield
+            finally:
+                done.set()
+                follower.join()
+                update_all()
+
+    def _updating(self, bars: Progress, folder: RunFolder, label: str, detailed: bool) -> Callable[[], None]:
+        """Adds a run's bar. Gives the function that shows what the run has recorded since the last call."""
+        task = bars.add_task(label, total=None, status="loading")
         recorded, log = Tail(folder.events), Tail(folder.log(0))
         logged_at = time.monotonic()
 
@@ -78,27 +113,14 @@ class Display:
                     self.say(redacted(line))
             for event in recorded.events():
                 if "progress" in event:
-                    bar.update(task, total=1, completed=event["progress"], status=_status(event))
-                    if bar.disable and time.monotonic() - logged_at > _LOG_SECONDS:
+                    bars.update(task, total=1, completed=event["progress"], status=_status(event))
+                    if not self._draws and time.monotonic() - logged_at > _LOG_SECONDS:
                         self.say(f"    {label}: {event['progress']:.0%} {_status(event)}")
                         logged_at = time.monotonic()
                 elif detailed:
                     self.say(_LINES[event["event"]](event))
-            bar.refresh()
 
-        def follow() -> None:
-            while not done.wait(_POLL_SECONDS):
-                update()
-
-        done, follower = threading.Event(), threading.Thread(target=follow, daemon=True)
-        with nullcontext() if bar.disable else bar:
-            follower.start()
-            try:
-                yield
-            finally:
-                done.set()
-                follower.join()
-                update()
+        return update
 
 
 def _status(event: dict[str, Any]) -> str:

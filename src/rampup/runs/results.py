@@ -123,6 +123,7 @@ class Description(Identified):
     own_optimizer: bool = False
     own_schedule: bool
     tunable: list[str]  # recipe keys that could make its step faster
+    table_scale: float = 1  # how many times as large its tables' initial weights are as its other matrices'
     decodes_rows: bool
     untrained: list[Score]  # the test quality of fresh models
     machine: Machine
@@ -141,7 +142,7 @@ class Measurement(Record):
     status: Literal["completed", "out_of_memory", "failed"] = "completed"
     message: str | None = None
     samples_per_second: float = 0
-    startup_seconds: float = 0  # building, compiling and warming up
+    startup_seconds: float = 0  # building, compiling, and what the first steps take more than later ones
     peak_memory_bytes: int = 0
     profile: Profile | None = None
 

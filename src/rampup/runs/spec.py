@@ -31,7 +31,7 @@ class RunSpec(Stored):
     same_code: bool = False  # The user vouches that changes to the code leave earlier work valid.
 
     # Set by `scale`.
-    score: Literal["valid", "test", "all"] = "all"  # how far the best checkpoint is scored; "all" adds final metrics
+    score: Literal["none", "valid", "test", "all"] = "all"  # how far the model is scored; "all" adds final metrics
     hold_back: bool = False  # without test rows, use half of the validation rows as such
     max_seconds: float | None = None
     untrained_seeds: list[int] = []  # describe: score a fresh model from each

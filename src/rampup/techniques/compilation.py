@@ -1,4 +1,4 @@
-"""`torch.compile`, and CUDA graphs, which replay a step's kernels without Python."""
+"""`torch.compile`; CUDA graphs, which replay a step's kernels without Python; and JAX's programs, kept on disk."""
 
 from rampup.recipe import Recipe
 from rampup.runs.results import Description
@@ -13,6 +13,18 @@ def _graph_options(workload: Description, prototype: Recipe) -> list[Settings]:
     return [{"cuda_graphs": True}] if "cuda_graphs" in workload.tunable and workload.machine.gpus else []
 
 
+def _cache_options(workload: Description, prototype: Recipe) -> list[Settings]:
+    return [{"compile_cache": True}] if "compile_cache" in workload.tunable else []
+
+
+compile_cache = Technique(
+    title="Compiled programs kept on disk",
+    keys=("compile_cache",),
+    keeps_mathematics=True,
+    order=85,
+    speed_options=_cache_options,
+    never_slower=True,
+)
 # The start-up times are guesses, which hold until a probe has measured them.
 torch_compile = Technique(
     title="Compilation",

@@ -1,11 +1,15 @@
-"""Faster kernels for what the model and the optimizer already compute. `fused=true` is all five parts."""
+"""Faster kernels for what the model and the optimizer already compute. `fused=true` is all parts."""
 
 from rampup.recipe import Recipe
 from rampup.runs.results import Description
 from rampup.techniques.technique import Settings, Technique
 
 _EVERYWHERE = {"optimizer": "Fused optimizer", "allocator": "Memory kept between steps"}
-_ON_A_CPU = {"lookups": "Faster embedding look-ups", "dropout": "Faster dropout"}
+_ON_A_CPU = {
+    "lookups": "Faster embedding look-ups",
+    "dropout": "Faster dropout",
+    "denormals": "Flushed denormals",
+}
 _ON_A_GPU = {"autotuner": "cuDNN's autotuner"}
 
 

@@ -6,6 +6,7 @@ You et al. 2019, "Large Batch Optimization for Deep Learning", algorithm 2.
 from typing import Any
 
 from rampup.recipe import Recipe
+from rampup.runs.results import Description
 from rampup.techniques.technique import OptimizerTechnique
 
 _FIRST_RATE = 0.04  # A guess. It is the share of its norm by which a tensor moves, so Adam's rate says nothing of it.
@@ -31,10 +32,10 @@ def _for_jax(recipe: Recipe, lr: Any) -> Any:
     return optax.lamb(lr, *recipe.betas, recipe.eps, weight_decay=recipe.weight_decay)
 
 
-def _in_place_of_adam(recipe: Recipe, prototype: Recipe) -> Recipe | None:
+def _in_place_of_adam(recipe: Recipe, workload: Description) -> Recipe | None:
     return recipe.replace(optimizer="lamb", lr=_FIRST_RATE) if recipe.optimizer in ("adam", "adamw") else None
 
 
 lamb = OptimizerTechnique(
-    title="LAMB", order=30, for_torch=_for_torch, for_jax=_for_jax, start_from=_in_place_of_adam, is_remedy=True
+    title="LAMB", order=30, for_torch=_for_torch, for_jax=_for_jax, start_from=_in_place_of_adam, expected_gain=0.6
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from rampup.recipe import Recipe
 from rampup.recipe.scaling import rounded
+from rampup.runs.results import Description
 from rampup.techniques.technique import OptimizerTechnique
 
 _MOMENTUM = 0.9  # the paper's
@@ -43,7 +44,7 @@ def _for_jax(recipe: Recipe, lr: Any) -> Any:
     return optax.lars(lr, recipe.weight_decay, trust_coefficient=recipe.trust, momentum=recipe.momentum)
 
 
-def _in_place_of_sgd(recipe: Recipe, prototype: Recipe) -> Recipe | None:
+def _in_place_of_sgd(recipe: Recipe, workload: Description) -> Recipe | None:
     if recipe.optimizer != "sgd":
         return None
     return recipe.replace(optimizer="lars", momentum=_MOMENTUM, trust=rounded(_FIRST_STEP / recipe.peak_lr))
@@ -56,5 +57,5 @@ lars = OptimizerTechnique(
     for_jax=_for_jax,
     lr_scaling="linear",
     start_from=_in_place_of_sgd,
-    is_remedy=True,
+    expected_gain=0.6,
 )

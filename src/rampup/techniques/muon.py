@@ -6,30 +6,18 @@ neither convolutions nor sharded weights, and works in bf16, which most CPUs emu
 """
 
 import math
-import re
 from typing import Any
 
 from rampup.recipe import Recipe
+from rampup.runs.results import Description
+from rampup.techniques.adam import as_adamw, shorter_first_beta
+from rampup.techniques.hidden_matrices import beside_adamw_in_jax, hidden_in_torch
 from rampup.techniques.technique import OptimizerTechnique
 
-_MOMENTUM = 0.95  # Jordan et al., as are the next two
-_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., as is the next
 _ITERATIONS = 5
 _ADAMS_RMS = 0.2  # Liu et al.
-_TABLE_OR_HEAD = re.compile(r"embed|table|wte|wpe|head\b|logits|classifier", re.IGNORECASE)
-
-
-def _hidden_in_torch(model: Any) -> list[Any]:
-    """The layers' weights of two axes or more, but for the tables and the last, which is taken for the head."""
-    from torch import nn
-
-    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
-    matrices = [
-        weight
-        for name, weight in model.named_parameters(remove_duplicate=False)
-        if re.search(r"(weight|kernel)\w*$", name) and (nn.parameter.is_lazy(weight) or weight.ndim > 1)
-    ]
-    return [weight for weight in matrices if id(weight) not in tables and weight is not matrices[-1]]
+_RATE_OVER_ADAMS = 2  # A guess from short runs, in which it bears a higher rate.
 
 
 def _orthogonal(matrix: Any) -> Any:
@@ -48,36 +36,20 @@ def _orthogonal(matrix: Any) -> Any:
 def _for_torch(groups: list[dict[str, Any]], recipe: Recipe) -> Any:
     from torch import Tensor, zeros_like
 
-    from rampup.techniques.tensorwise import adam_direction, on_whole, optimizer_from
-
-    hidden = {id(weight) for group in groups for weight in group.pop("marked")}
+    from rampup.techniques.tensorwise import beside_adamw, on_whole
 
     def scaled_orthogonal(direction: Tensor) -> Any:
         matrix = direction.flatten(1)
         return _orthogonal(matrix).mul_(_ADAMS_RMS * math.sqrt(max(matrix.shape))).reshape(direction.shape)
 
-    def muon(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def direction(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
         if not state:
             state.update(mean=zeros_like(gradient))
-        mean = state["mean"].lerp_(gradient, 1 - _MOMENTUM)
-        return on_whole(scaled_orthogonal, gradient.lerp(mean, _MOMENTUM))  # Nesterov's look ahead
+        momentum = group["betas"][0]
+        mean = state["mean"].lerp_(gradient, 1 - momentum)
+        return on_whole(scaled_orthogonal, gradient.lerp(mean, momentum))  # Nesterov's look ahead
 
-    def rule(weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-        update = muon if id(weight) in hidden and weight.ndim > 1 else adam_direction
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update(gradient, state, group), alpha=group["lr"])
-
-    return optimizer_from(
-        rule, "Muon", groups, lr=recipe.peak_lr, betas=recipe.betas, eps=recipe.eps, weight_decay=recipe.weight_decay
-    )
-
-
-def _labels_in_jax(params: Any) -> Any:
-    """A tree has no layers, so tables and heads are known by their names. The last matrix is taken for the head too."""
-    import jax
-
-    matrices = [jax.tree_util.keystr(path) for path, leaf in jax.tree.leaves_with_path(params) if leaf.ndim > 1]
-    hidden = {name for name in matrices[:-1] if not _TABLE_OR_HEAD.search(name)}
-    return jax.tree.map_with_path(lambda path, _: "muon" if jax.tree_util.keystr(path) in hidden else "adam", params)
+    return beside_adamw(direction, "Muon", groups, recipe)
 
 
 def _for_jax(recipe: Recipe, lr: Any) -> Any:
@@ -87,14 +59,25 @@ def _for_jax(recipe: Recipe, lr: Any) -> Any:
     def outputs_last(params: Any) -> Any:
         return jax.tree.map(lambda leaf: optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), -1), params)
 
-    muon = optax.chain(
-        optax.contrib.scale_by_muon(beta=_MOMENTUM, weight_dimension_numbers=outputs_last),
-        optax.stateless_with_tree_map(
-            lambda update, _: update * _ADAMS_RMS * math.sqrt(max(update.shape[-1], update.size // update.shape[-1]))
-        ),
-    )
-    directions = optax.partition({"muon": muon, "adam": optax.scale_by_adam(*recipe.betas, recipe.eps)}, _labels_in_jax)
-    return optax.chain(directions, optax.add_decayed_weights(recipe.weight_decay), optax.scale_by_learning_rate(lr))
+    def like_adams(update: Any, _: Any) -> Any:
+        return update * _ADAMS_RMS * math.sqrt(max(update.shape[-1], update.size // update.shape[-1]))
+
+    orthogonal = optax.contrib.scale_by_muon(beta=recipe.betas[0], weight_dimension_numbers=outputs_last)
+    return beside_adamw_in_jax(optax.chain(orthogonal, optax.stateless_with_tree_map(like_adams)), recipe, lr)
 
 
-muon = OptimizerTechnique(title="Muon", for_torch=_for_torch, marks=_hidden_in_torch, for_jax=_for_jax)
+def _in_place_of_adam(recipe: Recipe, workload: Description) -> Recipe | None:
+    adamw = as_adamw(recipe)
+    return adamw and adamw.replace(optimizer="muon", lr=_RATE_OVER_ADAMS * adamw.lr)
+
+
+muon = OptimizerTechnique(
+    title="Muon",
+    order=21,
+    for_torch=_for_torch,
+    marks=hidden_in_torch,
+    for_jax=_for_jax,
+    follow_batch=shorter_first_beta,
+    start_from=_in_place_of_adam,
+    expected_gain=1.5,
+)

@@ -22,12 +22,13 @@ class Technique:
         keeps_mathematics: Whether the weights stay the prototype's, up to rounding and random draws.
         order: A lower one is tried first.
         speed_options: Given the workload and the prototype, the settings to time. None are where it does not apply.
+        shortens: The part of a step that it works on, such as "data". It is not timed where that part is small.
         never_slower: Its first option is taken without being timed.
         startup_seconds: What it is expected to cost at the start of a run, and again for each batch size.
         one_device_only: What was fastest on one device says nothing about several.
         parts: Given the workload, the title and the settings of each rung, if the ladder should show several.
-        start_from: Given a recipe and the prototype, the recipe to train with, or None where it does not apply.
-        is_remedy: It is trained with only where a large batch falls short, and not as a rival to the best so far.
+        start_from: Given a recipe and the workload, the recipe to train with, or None where it does not apply.
+        expected_gain: The factor by which that is thought to shorten a run. Above 1, it is in the first trials.
     """
 
     title: str
@@ -36,13 +37,14 @@ class Technique:
     order: int = 100
 
     speed_options: Callable[[Description, Recipe], Sequence[Settings]] = lambda workload, prototype: ()
+    shortens: str | None = None
     never_slower: bool = False
     startup_seconds: float = 0
     one_device_only: bool = False
     parts: Callable[[Description], Sequence[tuple[str, Settings]]] = lambda workload: ()
 
-    start_from: Callable[[Recipe, Recipe], Recipe | None] = lambda recipe, prototype: None
-    is_remedy: bool = False
+    start_from: Callable[[Recipe, Description], Recipe | None] = lambda recipe, workload: None
+    expected_gain: float = 1.1
 
 
 @dataclass(frozen=True, kw_only=True)

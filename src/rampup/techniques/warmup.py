@@ -1,20 +1,22 @@
-"""A rate that rises and then decays, which lets a large batch take a high peak (Goyal et al. 2017)."""
+"""A rate that rises, stays flat and then cools down to 0 (Goyal et al. 2017; Hägele et al. 2024)."""
 
 from rampup.recipe import Recipe
+from rampup.runs.results import Description
 from rampup.techniques.technique import Technique
 
 # Shares of the run. All are guesses.
-_LONG, _SHORT = 0.3, 0.05
-_BEFORE_OWN_SCHEDULE = 0.1
+_WARMUP, _COOLDOWN = 0.1, 0.5
+_LONG_WARMUP = 0.3
 
 
-def with_warmup_and_decay(recipe: Recipe, own_schedule: bool) -> Recipe:
-    """Gives the schedule of every trial. The decay is added only if the prototype and the workload bring none."""
-    if own_schedule:
-        return recipe.replace(warmup=max(recipe.warmup, _BEFORE_OWN_SCHEDULE))
-    return recipe.replace(warmup=_LONG, decay="linear" if recipe.decay == "none" else recipe.decay)
+def with_warmup_and_cooldown(recipe: Recipe) -> Recipe:
+    """Gives the schedule of the search's trials. A workload's own was made for another length, so it is replaced."""
+    return recipe.replace(warmup=_WARMUP, decay="linear", cooldown=_COOLDOWN, grow_batch=1)
 
 
-short_warmup = Technique(
-    title="Short warm-up", order=10, start_from=lambda recipe, prototype: recipe.replace(warmup=_SHORT), is_remedy=True
-)
+def _with_long_warmup(recipe: Recipe, workload: Description) -> Recipe:
+    """The decay follows at once, so the peak can be higher."""
+    return recipe.replace(warmup=_LONG_WARMUP, decay="linear", cooldown=1)
+
+
+long_warmup = Technique(title="Long warm-up", order=10, start_from=_with_long_warmup, expected_gain=0.95)

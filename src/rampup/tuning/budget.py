@@ -1,7 +1,7 @@
 """The time of `scale`: how long each stage is expected to take, and how long the search may go on."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rampup.errors import InputError
 from rampup.tuning.clock import Run
@@ -12,10 +12,11 @@ from rampup.tuning.trainable import Request
 from rampup.tuning.verdict import FIRST_LOOK
 from rampup.wording import duration
 
-# Without a budget, in runs of the prototype, each of which counts as at least 90 s. All are guesses.
-_LEAST_RUN_SECONDS = 90
-_ONCE_FOUND, _AT_MOST = 0.5, 3
-_DISTURBED_RUNS = 2 * _AT_MOST  # of real time, however little of it counts
+# Without a budget, for the probes and the search together. All are guesses.
+_RUNS, _LEAST_SECONDS = 2, 180  # in runs of the prototype, and at least
+_RUNS_ONCE_FOUND, _SECONDS_ONCE_FOUND = 4, 10  # added up, for the search alone, so that a tiny model is soon done
+_IN_HAND = 0.95  # The rest is for a round that takes longer than expected.
+_DISTURBED_FACTOR = 3  # on the real time, however little of it counts
 
 # Rough figures from searches of the built-in workloads
 MEASUREMENT_SECONDS = 1
@@ -41,45 +42,53 @@ def expected_seconds(request: Request, prototype: Prototype) -> dict[str, float]
     winner = _WINNERS_SHARE * run + measurement
     timing = stretch_seconds(run) if request.target is None else measurement
     confirm = min(FIRST_LOOK * (winner + timing), left - probe)
-    allowed = left - probe - confirm if left < math.inf else max(run, _LEAST_RUN_SECONDS)
+    allowed = (
+        left - probe - confirm if left < math.inf else min(max(_RUNS * run, _LEAST_SECONDS) - probe, _once_found(run))
+    )
     stages = {"reference": reference, "probe": probe, "search": min(_MOST_TRIALS * winner, allowed), "confirm": confirm}
     if request.candidate is not None:
         stages |= {"probe": 0, "search": 0}
     return stages | ({"ladder": _RUNGS * winner} if request.ladder else {})
 
 
+def _once_found(run_seconds: float) -> float:
+    return _RUNS_ONCE_FOUND * run_seconds + _SECONDS_ONCE_FOUND
+
+
 class Allowance:
     """Counts the search's time. What other work on the machine took of it is not counted, except against a budget.
 
     Args:
-        spent: Gives the seconds that `scale` has taken so far.
         timing_seconds: What it takes to time the prototype beside one of the winner's runs.
+        probe_seconds: What the probes took, as far as it counts.
+        spent: Gives the seconds that `scale` has taken so far.
     """
 
     def __init__(
-        self, budget_seconds: float, run_seconds: float, timing_seconds: float, spent: Callable[[], float]
+        self,
+        budget_seconds: float,
+        run_seconds: float,
+        timing_seconds: float,
+        probe_seconds: float,
+        spent: Callable[[], float],
     ) -> None:
         self._budget_seconds, self._timing_seconds, self._spent = budget_seconds, timing_seconds, spent
-        self._usual_seconds, self._began = max(run_seconds, _LEAST_RUN_SECONDS), spent()
-        self._costs = [0.0]
-        self._start_up_seconds = math.inf
-        self.ran_out = False
+        self._run_seconds, self._began = run_seconds, spent()
+        whole = _IN_HAND * max(_RUNS * run_seconds, _LEAST_SECONDS)
+        self._usual_seconds = max(whole - probe_seconds, whole / 2)
+        self._counted = 0.0
 
-    def charge(self, trial: Run, expected_seconds: float) -> None:
-        """A disturbed trial costs what the probe says that its steps take, and the quickest start-up seen."""
-        self._start_up_seconds = min(self._start_up_seconds, max(0, trial.cost_seconds - trial.result.seconds))
-        undisturbed = min(trial.cost_seconds, self._start_up_seconds + expected_seconds)
-        self._costs.append(undisturbed if trial.load.disturbed else trial.cost_seconds)
+    def charge(self, runs: Sequence[Run], expected_seconds: float) -> None:
+        """Counts a round. A disturbed one costs what it was expected to."""
+        seconds = sum(run.cost_seconds for run in runs)
+        self._counted += min(seconds, expected_seconds) if any(run.load.disturbed for run in runs) else seconds
 
-    def has_time(self, passed: bool, exploring: bool) -> bool:
-        """Whether one more trial fits. Once a recipe has `passed`, enough of a budget is kept back to confirm it."""
+    def seconds_left(self, winner_seconds: float | None) -> float:
+        """Once there is a winner, which takes so long, enough of a budget is kept back to confirm it."""
         if self._budget_seconds < math.inf:
-            last = self._costs[-1]
-            confirming = last + FIRST_LOOK * (last + self._timing_seconds) if passed else 0
-            fits = self._spent() + last + confirming < self._budget_seconds
-        else:
-            runs = _ONCE_FOUND if passed and exploring else _AT_MOST
-            fits = sum(self._costs) < runs * self._usual_seconds
-            fits &= self._spent() - self._began < _DISTURBED_RUNS * self._usual_seconds
-        self.ran_out |= not fits
-        return fits
+            confirming = 0 if winner_seconds is None else FIRST_LOOK * (winner_seconds + self._timing_seconds)
+            return self._budget_seconds - self._spent() - confirming
+        allowed = (
+            self._usual_seconds if winner_seconds is None else min(self._usual_seconds, _once_found(self._run_seconds))
+        )
+        return min(allowed - self._counted, _DISTURBED_FACTOR * self._usual_seconds - (self._spent() - self._began))

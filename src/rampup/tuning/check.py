@@ -25,6 +25,10 @@ class Difference(Record):
     difference: Score
     tolerance: float
 
+    @property
+    def is_rounding(self) -> bool:
+        return self.difference <= self.tolerance
+
 
 class Check(Stored):
     status: str  # "passed" or "failed"
@@ -42,6 +46,14 @@ def check(spec: RunSpec, folder: RunFolder, runner: Runner) -> Check:
         run.path.mkdir()
         spec.replace(kind="trace", settings=settings | {"devices": devices, "nodes": nodes}).write(run.spec)
         runner.run(run, f"{settings['max_steps']} steps on {devices * nodes} rank(s)")
+    differences = differences_between(runs[0], runs[1], settings["precision"])
+    status = "passed" if all(each.is_rounding for each in differences) else "failed"
+    return Check(status=status, world_size=ranks, steps=len(Trace.read(runs[0].result).losses), differences=differences)
+
+
+def differences_between(first: RunFolder, second: RunFolder, precision: str) -> list[Difference]:
+    """Compares two finished traces."""
+    runs = first, second
     one, many = (Trace.read(run.result) for run in runs)
     if not all(map(math.isfinite, one.losses)):
         raise RunError("The loss is not finite even in one process, so there is nothing to compare. Lower --lr.")
@@ -54,12 +66,10 @@ def check(spec: RunSpec, folder: RunFolder, runner: Runner) -> Check:
     }
     if one.metrics:
         measured["metrics"] = _largest(list(one.metrics.values()), list(many.metrics.values()), least=0.1)
-    slack = 1 if settings["precision"] == "fp32" else 20
-    differences = [
+    slack = 1 if precision == "fp32" else 20
+    return [
         Difference(what=what, difference=size, tolerance=slack * _TOLERANCES[what]) for what, size in measured.items()
     ]
-    status = "passed" if all(each.difference <= each.tolerance for each in differences) else "failed"
-    return Check(status=status, world_size=ranks, steps=len(one.row_checksums), differences=differences)
 
 
 def _largest(expected: Sequence[float], found: Sequence[float], least: float = 1e-6) -> float:

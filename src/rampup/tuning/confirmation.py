@@ -10,12 +10,13 @@ from rampup.tuning import summary
 from rampup.tuning.clock import Run
 from rampup.tuning.outcome import Verdict
 from rampup.tuning.prototype import Prototype, is_scored
-from rampup.tuning.search import CLOCK_SLACK
 from rampup.tuning.speedup import Speedup, first_reach, measure_speedup
 from rampup.tuning.timing import Pair, counted, prototype_runs, stretch_seconds
 from rampup.tuning.trainable import Request
 from rampup.tuning.trials import Trials
 from rampup.tuning.verdict import FIRST_LOOK, LOOKS, Attainment, Comparison, attain, compare, mean_and_noise
+
+_CLOCK_SLACK = 1.5  # A guess: the time limit that lets a whole run end, over its expected time.
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Confirmation:
         left = self._request.budget_seconds - self._trials.total_seconds
         seconds = min(run.seconds_at(1) for run in self._earlier) + stretch_seconds(prototype.seconds)
         if reference.load.disturbed and not winner.load.disturbed and FIRST_LOOK * prototype.seconds < left:
-            seconds = max(seconds, CLOCK_SLACK * prototype.seconds)
+            seconds = max(seconds, _CLOCK_SLACK * prototype.seconds)
         stretch = self._trials.train("timing", prototype.recipe, seed, f"Timing the prototype, seed {seed}", seconds)
         self._say(f"  prototype, seed {seed}: {summary.stretch(stretch.result, reference)}")
         return stretch

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from rampup.recipe import Recipe
 from rampup.runs.results import Description
 from rampup.techniques.registry import all_techniques, at_batch_size, optimizer_of
-from rampup.techniques.technique import Technique
-from rampup.techniques.warmup import with_warmup_and_decay
+from rampup.techniques.technique import OptimizerTechnique, Technique
+from rampup.techniques.warmup import with_warmup_and_cooldown
 from rampup.tuning.outcome import Rung, Trial
 from rampup.tuning.trials import Trials
 from rampup.wording import duration, score
@@ -42,7 +42,7 @@ def climb(trials: Trials, workload: Description, prototype: Recipe, winner: Reci
             rungs.append(Rung(name=name, trial=run(name, recipe), aside=aside))
             below = below if aside else recipe
 
-    scheduled = with_warmup_and_decay(start, workload.own_schedule).replace(epochs=min(winner.epochs, prototype.epochs))
+    scheduled = with_warmup_and_cooldown(start).replace(epochs=min(winner.epochs, prototype.epochs))
     hint = at_batch_size(winner, start.batch_size).lr / start.lr if winner.optimizer == start.optimizer else _RATE_HINT
     factors = (hint, math.sqrt(hint)) if abs(math.log2(hint)) > 1 else (1, 2)
     rates = [run(f"Prototype's batch, {f:.2g} x rate", scheduled.replace(lr=start.lr * f)) for f in factors]
@@ -81,10 +81,14 @@ def _rungs_of(technique: Technique, workload: Description, below: Recipe, above:
 
 def _passed_over(technique: Technique, workload: Description, start: Recipe, recipe: Recipe) -> Recipe | None:
     """Adds to `recipe` an optimizer or an approximation that applies, but that the winner does without."""
-    if (rival := technique.start_from(recipe, start)) and rival.optimizer != recipe.optimizer:
+    if (rival := technique.start_from(recipe, workload)) and _is_another_optimizer(technique, rival, recipe):
         return rival
     options = () if technique.keeps_mathematics else technique.speed_options(workload, start)
     return recipe.replace(**options[-1]) if options else None
+
+
+def _is_another_optimizer(technique: Technique, rival: Recipe, recipe: Recipe) -> bool:
+    return isinstance(technique, OptimizerTechnique) and rival.optimizer != recipe.optimizer
 
 
 def _taking(recipe: Recipe, winner: Recipe, *keys: str) -> Recipe:

@@ -7,21 +7,17 @@ from rampup.runs.folder import RunFolder
 from rampup.runs.identity import difference
 from rampup.runs.results import Description
 from rampup.runs.spec import RunSpec
-from rampup.tuning.outcome import Outcome
 from rampup.tuning.trainable import Trainable
 from rampup.tuning.trial_folders import TrialFolders
 from rampup.tuning.trials import Runner, Trials, start
-from rampup.tuning.verdict import FIRST_LOOK
 
 
-def open_search(trainable: Trainable, folder: RunFolder, runner: Runner) -> tuple[Description, Trials]:
+def open_search(trainable: Trainable, folder: RunFolder, runner: Runner, untrained: int) -> tuple[Description, Trials]:
+    """Loads the workload, and scores so many `untrained` models."""
     stored = folder.path / "workload.json"
-    Outcome.read_if_sound(folder.outcome)  # One of a newer format must not be replaced.
-    earlier, workload = Description.read_if_sound(stored), _describe(trainable, folder, runner)
+    earlier, workload = Description.read_if_sound(stored), _describe(trainable, folder, runner, untrained)
     if workload.periods:
         raise InputError("scale needs one training run, and this workload has periods. Scale it without them.")
-    if "valid" not in workload.rows:
-        raise InputError("scale compares recipes on validation rows, and the workload has none. Add valid=.")
 
     # Format 1 stored a recipe as declared, which a workload's own optimizer may not have followed.
     misstated = bool(earlier and earlier.format == 1 and earlier.own_optimizer and earlier.recipe != workload.recipe)
@@ -35,11 +31,11 @@ def open_search(trainable: Trainable, folder: RunFolder, runner: Runner) -> tupl
     return workload, Trials(folders, trainable, workload, runner)
 
 
-def _describe(trainable: Trainable, folder: RunFolder, runner: Runner) -> Description:
+def _describe(trainable: Trainable, folder: RunFolder, runner: Runner, untrained: int) -> Description:
     """Never answered from an earlier folder, so that a resume notices what has changed."""
     own = RunFolder(folder.path / "trials" / "workload")
     Description.read_if_sound(own.result)
-    seeds = [trainable.seed + offset for offset in range(FIRST_LOOK)]
+    seeds = [trainable.seed + offset for offset in range(untrained)]
     start(own, trainable.describing(seeds), "Loading the workload", runner)
     return Description.read(own.result)
 

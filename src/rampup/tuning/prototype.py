@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rampup.errors import InputError
 from rampup.recipe import Recipe
+from rampup.recipe.schedule import in_epochs
 from rampup.runs.folder import RunFolder
 from rampup.runs.identity import difference
 from rampup.runs.results import Description, Measurement, Result
@@ -33,7 +34,11 @@ class Prototype:
         absolute_margin(self.margin_given, 1)
         self.runs = _read_references(request.references, request.trainable, workload)
         given = self.runs[0].result.recipe if self.runs else None
-        self.recipe: Recipe = given or _evaluated_often(workload.recipe)
+        self.recipe: Recipe = (
+            _evaluated_often(in_epochs(workload.recipe, workload.rows["train"]))
+            if given is None
+            else in_epochs(given, workload.rows["train"])
+        )
         self._probed = self._probe(insist=False)
 
     @property
@@ -62,6 +67,12 @@ class Prototype:
     def seconds(self) -> float:
         """Of one run."""
         return statistics.median(run.seconds for run in self.results) if self.runs else self.estimated_seconds
+
+    @property
+    def evaluation_seconds(self) -> float:
+        """Of one validation, or 0 without a run."""
+        spent = [(run.result.seconds - run.result.train_seconds) / max(1, len(run.result.curve)) for run in self.runs]
+        return max(0, min(spent, default=0))
 
     @property
     def margin(self) -> float:

@@ -1,288 +1,197 @@
-"""The search for the quickest recipe whose validation quality reaches a bar. It never sees a test score."""
+"""The search for the quickest recipe whose validation quality reaches a bar. It never sees a test score.
+
+It is asked for a round of trials and told their results. Each is a complete schedule on a seed of its own, since a run
+whose rate decays shows its worth only at the end. Nothing in it is random, so a resume asks for the same rounds.
+"""
 
 import math
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+
+import numpy as np
 
 from rampup.recipe import Recipe
-from rampup.recipe.scaling import rounded
-from rampup.runs.results import Measurement, Result
-from rampup.runs.throughput import knee, seconds_for
-from rampup.techniques.registry import all_techniques, at_batch_size, optimizer_of
-from rampup.techniques.technique import Settings, Technique
-from rampup.techniques.warmup import with_warmup_and_decay
-from rampup.tuning.probe import NEAR_PEAK
+from rampup.techniques.technique import Technique
+from rampup.tuning.clock import Run
+from rampup.tuning.outlook import Mask, Outlook, kind_of
+from rampup.tuning.quality_model import Bar, QualityModel
+from rampup.tuning.space import BATCH, FIRST_SWITCH, LENGTH, OPTIMIZER, RATE, Points, Space
+from rampup.tuning.summary import trial_label
+from rampup.tuning.time_model import TimeModel
+from rampup.tuning.trials import Candidate
 
 # All are guesses.
-_FIRST_TRIAL_STEPS = 300  # at the least, or its batch is too large to learn anything
-_SHORT_TRIAL_STEPS = 100
-_SHORT_RUNS = (1 / 12, 1 / 5, 1 / 2)  # of the prototype's length
-_SHORTER, _LONGER, _MUCH_LONGER = 0.7, 1.25, 1.5  # factors on the epochs
-_FEWER_SAMPLES = 0.55  # the most that halving the batch can save
-_RATE_DOUBLINGS = 6
-_MOVES = 9  # to strengthen a finalist
-_RIVAL_SHARE = 0.9  # of the best time so far, which a rival must promise to beat
-CLOCK_SLACK = 1.5  # of a time limit over the expected time
-
-
-class Candidate(NamedTuple):
-    recipe: Recipe
-    seed: int
-    max_seconds: float
+_MOST_EXPLORING, _MOST_TRIALS = 48, 64
+_LEAST_TRIALS = 6  # before the model is trusted to say that nothing more is to be gained
+_WORTH_KNOWING = 0.015  # doublings of speed that one more trial is expected to bring, which is 1%
+_WORTH_A_CHANGE = 1.1  # times the speed of the prototype, or of a recipe that has been checked
+_SHORTEST = 2  # doublings that the first trials fall short of the bar by. It shrinks to 0 as the time is used up.
+_CAUTION = 1  # standard deviations of the model's doubt, by which the winner is ahead of the bar
+_CHECKS, _NEARBY = 2, 0.6  # So many of the winner's own trials lie within so many doublings of its length.
+_CHECKING_ROUNDS, _MOST_FOR_CHECKING = 2, 0.4  # The second is a share of the search's time.
+_CLOCK_SLACK, _SLACK_SECONDS = 3, 10  # of a trial's time limit over its expected cost
 
 
 @dataclass(frozen=True)
 class Problem:
-    prototype: Recipe
-    rows: int
-    speeds: Sequence[Measurement]  # by batch size
+    space: Space
+    bar: Bar
     direction: int
-    bar: float  # the validation quality that the finalist should reach, over several seeds
-    floor: float  # that a single trial must reach to pass, which allows for its noise
-    epochs: float  # that the prototype needs for the bar
-    seconds: float  # and its time for them
-    seeds: Sequence[int]  # The first explores, and the others check the finalist.
-    own_schedule: bool = False
-    hard_bar: bool = False  # No margin lies below the bar, so the finalist must clear it by its seed noise.
-
-    @property
-    def longest(self) -> float:
-        """In epochs. Past this, a recipe needs a smaller batch and not more time."""
-        return _MUCH_LONGER * max(self.epochs, self.prototype.epochs)
+    seconds: float  # that the prototype needs for the bar
+    seeds: Sequence[int]
+    slots: int = 1
+    hard_bar: bool = False  # No margin lies below the bar, so the winner must clear it by its seed noise.
 
 
 class Search:
-    """A local search over complete schedules, since a decayed run shows its worth only at the end.
+    """First it tries the techniques' own recipes, then whatever would teach the most, and last it checks the best."""
 
-    Args:
-        try_round: Is asked for a round of candidates, which may run side by side, and tells their results in order.
-        may_go_on: `may_go_on(exploring)` says whether there is time for another; `exploring` is false for the finalist.
-    """
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._space = problem, problem.space
+        self.points = np.zeros((0, FIRST_SWITCH + len(self._space.switches)))
+        self.runs: list[Run] = []
+        self.failures: dict[str, str] = {}  # by the technique's title
+        self.ran_out = False  # of time, while there was still something to learn or to check
+        self._asked: list[Points] = []
+        self._overheads: list[float] = []
+        self._spent_seconds = self._whole_seconds = 0.0
+        self._exploring = True
+        self.outlook = self._fitted()
 
-    def __init__(
-        self, problem: Problem, try_round: Callable[[list[Candidate]], list[Result]], may_go_on: Callable[[bool], bool]
-    ) -> None:
-        self._problem, self._try_round, self._may_go_on = problem, try_round, may_go_on
-        self._speeds = {each.settings["batch_size"]: each for each in problem.speeds}
-        self._bar, self._floor = problem.direction * problem.bar, problem.direction * problem.floor
-        self._pinned: Settings = {}
-        self.results: dict[tuple[Recipe, int], Result] = {}
+    def ask(self, seconds_left: float) -> list[Candidate]:
+        """Gives the next round, or none once the search is over."""
+        self._whole_seconds = self._spent_seconds + seconds_left
+        self._asked = []
+        if len(self.outlook.points) and len(self.runs) < _MOST_TRIALS:
+            self._asked = self._to_explore(seconds_left) if self._exploring else []
+            self._exploring = bool(self._asked)
+            self._asked = self._asked or self._to_check(seconds_left)
+        return [self._candidate(point, len(self.runs) + number) for number, point in enumerate(self._asked)]
+
+    def tell(self, runs: Sequence[Run]) -> None:
+        for point, run in zip(self._asked, runs, strict=True):
+            self.points = np.vstack([self.points, point])
+            self.runs.append(run)
+        for point, run in zip(self._asked, runs, strict=True):
+            if run.result.status == "failed" and (suspect := self._suspect(point)):
+                self.failures[suspect.title] = run.result.message or ""
+        seconds = sum(run.cost_seconds for run in runs)
+        self._spent_seconds += min(seconds, self.round_seconds) if any(run.load.disturbed for run in runs) else seconds
+        self._overheads.append(max(0, seconds - max(run.result.seconds for run in runs)))
+        self.outlook = self._fitted()
 
     @property
-    def has_passed(self) -> bool:
-        return any(self._quality(run) >= self._floor for run in self.results.values())
+    def round_seconds(self) -> float:
+        """What the round that was last asked for is expected to take."""
+        return float(self.outlook.time.cost(np.array(self._asked)).max())
+
+    def best(self) -> Points | None:
+        """Gives the quickest point that is safe by the model, among those that were tried at some length."""
+        safe = self._safe(self.points[np.isfinite(self._qualities())])
+        return next((point for point in safe if self._is_checked(point)), safe[0] if len(safe) else None)
 
     def winner(self) -> Recipe | None:
-        first = self._first_to_pass()
-        if first is None:
-            return None
-        best = self._shortened(first)
-        for factor in (2, 0.5):
-            while rival := self._at_another_batch(best, factor):
-                best = self._shortened(rival)
-        for technique in all_techniques():
-            if not technique.is_remedy and (rival := self._with_rival_technique(technique, best)):
-                best = self._shortened(rival)
-        return self._checked(best)
+        return None if (best := self.best()) is None else self._space.recipe(best)
 
-    def _first_to_pass(self) -> Recipe | None:
-        """Starts at the knee of the throughput curve, and goes down to smaller batches until quality holds."""
-        problem = self._problem
-        samples = problem.epochs * problem.rows
-        roomy = [each for size, each in self._speeds.items() if size * _FIRST_TRIAL_STEPS <= samples]
-        start = knee(roomy or problem.speeds[:1], NEAR_PEAK).settings["batch_size"]
-        scheduled = with_warmup_and_decay(problem.prototype, problem.own_schedule)
-        recipe = self._moved(scheduled.replace(max_steps=None, target=None, patience=None), start)
+    # The rounds
 
-        if self.expected_seconds(recipe.replace(epochs=problem.epochs)) > problem.seconds / 3:
-            # Faster steps gain little here, so the gain must come from fewer, and short trials find the rate cheaply.
-            for share in _SHORT_RUNS:
-                if problem.epochs * share * problem.rows >= _SHORT_TRIAL_STEPS * start:
-                    recipe = self._with_best_rate(recipe.replace(epochs=rounded(problem.epochs * share)))
-                    if self._passes(recipe):
-                        return recipe
-
-        sizes = [size for size in reversed(self._speeds) if size <= start]
-        for size in sizes[:-1:2] + sizes[-1:]:
-            recipe = self._with_best_rate(self._moved(recipe, size).replace(epochs=rounded(problem.epochs)))
-            recipe = self._remedied(recipe, self._remedies() if size == start else [self._lengthened])
-            if self._passes(recipe):
-                return recipe
-        return None
-
-    def _remedies(self) -> list[Callable[[Recipe], Recipe]]:
-        """Lists what to try, in turn, where a large batch falls short at every rate."""
-        prototype = self._problem.prototype
-        techniques = [each for each in all_techniques() if each.is_remedy]
-        remedies: list[Callable[[Recipe], Recipe]] = [self._lengthened, self._without_approximations]
-        remedies += [partial(self._with_remedy, each) for each in techniques]
-        optimizers = {(each.start_from(prototype, prototype) or prototype).optimizer for each in techniques}
-        if optimizers <= {prototype.optimizer}:  # The remedies may have moved the best rate, and none has tuned it.
-            remedies.append(self._with_best_rate)
-        return remedies
-
-    def _remedied(self, recipe: Recipe, remedies: Sequence[Callable[[Recipe], Recipe]]) -> Recipe:
-        """Keeps each remedy that helps, until the recipe passes."""
-        for remedy in remedies:
-            if self._passes(recipe):
+    def _to_explore(self, seconds_left: float) -> list[Points]:
+        outlook, problem = self.outlook, self._problem
+        checking = _CHECKING_ROUNDS * float(outlook.time.cost(outlook.best[None])[0])
+        most_seconds = seconds_left - min(checking, _MOST_FOR_CHECKING * self._whole_seconds)
+        if len(self.runs) >= _MOST_EXPLORING:
+            return []
+        chosen = [point for point in self._first_trials() if outlook.time.cost(point[None])[0] <= most_seconds]
+        chosen = chosen[: problem.slots]
+        for point in chosen:
+            outlook.quality.expect(point)
+        shortest = _SHORTEST * most_seconds / (most_seconds + self._spent_seconds) if most_seconds > 0 else 0
+        while len(chosen) < problem.slots:
+            free_seconds = max((float(outlook.time.cost(point[None])[0]) for point in chosen), default=0)
+            found = outlook.most_telling(problem.seconds / _WORTH_A_CHANGE, free_seconds, most_seconds, shortest)
+            self.ran_out |= found is None and not chosen
+            if found is None or (not chosen and found[1] < _WORTH_KNOWING and len(self.runs) >= _LEAST_TRIALS):
                 break
-            recipe = max(recipe, remedy(recipe), key=self._score)
-        return recipe
+            chosen.append(found[0])
+            outlook.quality.expect(found[0])
+        return chosen
 
-    def _with_remedy(self, technique: Technique, recipe: Recipe) -> Recipe:
-        changed = technique.start_from(recipe, self._problem.prototype) or recipe
-        return changed if changed.optimizer == recipe.optimizer else self._with_best_rate(changed)
+    def _first_trials(self) -> list[Points]:
+        """Gives a short trial of each promising optimizer that has had none."""
+        points = []
+        for number, technique in enumerate(self._space.optimizers):
+            is_promising = technique is None or technique.expected_gain > 1
+            best = self.outlook.best_with(number)
+            if is_promising and number not in self.points[:, OPTIMIZER] and best is not None:
+                points.append(self._space.at_lengths(best[None], best[LENGTH] - 1)[0])
+        return points
 
-    def _with_rival_technique(self, technique: Technique, best: Recipe) -> Recipe | None:
-        """Gives a recipe with the technique, if one passes in fewer epochs than `best`."""
-        shorter = best.replace(epochs=rounded(best.epochs * _SHORTER))
-        if (rival := technique.start_from(shorter, self._problem.prototype)) is None:
-            return None
-        rival = self._with_best_rate(rival)
-        return rival if self._passes(rival) else None
+    def _to_check(self, seconds_left: float) -> list[Points]:
+        """The quickest of many trials was probably lucky, and most were short. So it runs in full, on more seeds."""
+        outlook = self.outlook
+        safe = self._safe(np.vstack([outlook.leaders(), self.points]))
+        if not len(safe) and outlook.merits.max() < -math.log2(self._problem.seconds / _WORTH_A_CHANGE):
+            return []
+        finalist = safe[0] if len(safe) else outlook.best
+        limit = _WORTH_A_CHANGE * outlook.time.seconds(finalist[None])[0]
+        if any(map(self._is_checked, safe[outlook.time.seconds(safe) <= limit])):
+            return []
+        for point in (finalist, outlook.best):
+            if outlook.time.cost(point[None])[0] <= seconds_left:
+                lengths = point[LENGTH] - np.linspace(0, _NEARBY / 2, self._problem.slots)
+                return list(self._space.at_lengths(np.tile(point, (len(lengths), 1)), lengths))
+        self.ran_out = True
+        return []
 
-    def _without_approximations(self, recipe: Recipe) -> Recipe:
-        """If the cheaper steps that change the mathematics clearly cost quality, they stay off at any batch size."""
-        keys = [key for technique in all_techniques() if not technique.keeps_mathematics for key in technique.keys]
-        exact = {key: getattr(self._problem.prototype, key) for key in keys}
-        rival = recipe.replace(**exact)
-        if self._passes(rival) or self._score(rival) > self._score(recipe) + 2 * (self._bar - self._floor):
-            self._pinned = exact
-            return rival
-        return recipe
+    def _candidate(self, point: Points, number: int) -> Candidate:
+        recipe = self._space.recipe(point)
+        max_seconds = _CLOCK_SLACK * float(self.outlook.time.cost(point[None])[0]) + _SLACK_SECONDS
+        return Candidate(recipe, self._problem.seeds[number], max_seconds, trial_label(recipe, self._space.prototype))
 
-    def _lengthened(self, recipe: Recipe) -> Recipe:
-        return recipe.replace(epochs=rounded(min(self._problem.longest, _MUCH_LONGER * recipe.epochs)))
+    # What is known
 
-    def _shortened(self, recipe: Recipe) -> Recipe:
-        while recipe.epochs * self._problem.rows * _SHORTER >= recipe.batch_size:
-            shorter = recipe.replace(epochs=rounded(recipe.epochs * _SHORTER))
-            if self.expected_seconds(shorter) > _RIVAL_SHARE * self.expected_seconds(recipe):
-                break
-            if not self._passes(shorter := self._with_best_rate(shorter)):
-                between = shorter.replace(epochs=rounded(recipe.epochs * math.sqrt(_SHORTER)))
-                return between if self._passes(between) else recipe
-            recipe = shorter
-        return recipe
+    def _fitted(self) -> Outlook:
+        space, qualities = self._space, self._qualities()
+        is_telling = np.array([run.result.status in ("completed", "diverged") for run in self.runs], bool)
+        quality = QualityModel(space, self._problem.bar, self.points[is_telling], qualities[is_telling])
+        time = TimeModel(space, self._problem.slots, self.points, self.runs, self._overheads)
+        return Outlook(space, quality, time, self._is_allowed, self.points)
 
-    def _at_another_batch(self, best: Recipe, factor: float) -> Recipe | None:
-        """A passing recipe at a neighbouring batch size, with as many epochs as still make it quicker than `best`."""
-        size = int(best.batch_size * factor)
-        if size not in self._speeds:
-            return None
-        speed = self._speeds[size]
-        seconds = _RIVAL_SHARE * self.expected_seconds(best) - speed.startup_seconds
-        epochs = seconds * speed.samples_per_second / self._problem.rows
-        # A larger batch does not learn from fewer samples, and a smaller one not from far fewer.
-        if epochs < best.epochs * (1 if factor > 1 else _FEWER_SAMPLES):
-            return None
-        epochs = min(epochs, self._problem.longest)
-        rival = self._with_best_rate(self._moved(best, size).replace(epochs=rounded(epochs)))
-        return rival if self._passes(rival) else None
+    def _qualities(self) -> Points:
+        """Higher is better, and minus infinity is a trial without a score."""
+        bests = [run.result.best if run.result.status == "completed" else None for run in self.runs]
+        return np.array([self._problem.direction * best.quality if best else -math.inf for best in bests])
 
-    def _with_best_rate(self, recipe: Recipe) -> Recipe:
-        """Doubles or halves the rate while that helps, and stops as soon as a trial passes."""
-        start = recipe
-        for factor in (2.0, 0.5):
-            for _ in range(_RATE_DOUBLINGS):
-                if self._passes(recipe):
-                    return recipe
-                rival = recipe.replace(lr=rounded(recipe.lr * factor))
-                if self._score(recipe) == -math.inf:  # Only a divergence is the rate's fault, and the way out is down.
-                    if factor > 1 or not self._diverged(recipe):
-                        break
-                elif self._score(rival) <= self._score(recipe):
-                    break
-                recipe = rival
-            if recipe != start:
-                break
-        return recipe
+    def _safe(self, points: Points) -> Points:
+        safe = self.outlook.safe(points, _CAUTION, noises=int(self._problem.hard_bar))
+        return safe[self.outlook.time.seconds(safe) < self._problem.seconds / _WORTH_A_CHANGE]
 
-    def _checked(self, recipe: Recipe) -> Recipe:
-        """The quickest of many trials was probably lucky. Strengthens it until it reaches the bar on other seeds.
+    def _is_checked(self, point: Points) -> bool:
+        nearby = self.points[np.isfinite(self._qualities()) & (abs(self.points[:, LENGTH] - point[LENGTH]) <= _NEARBY)]
+        return sum(kind_of(each) == kind_of(point) for each in nearby) >= _CHECKS
 
-        It is made longer while that clearly helps. Then it gets half the rate too, since short trials favour a high
-        one. Otherwise it moves towards the prototype, whose quality is known.
-        """
-        scores = {recipe: self._on_other_seeds(recipe)}
-        lengthen = halve_rate = True
-        for move in range(_MOVES):
-            if scores[recipe] >= self._bar:
-                return recipe
-            longer = recipe.replace(epochs=rounded(recipe.epochs * _LONGER))
-            calmer = longer.replace(lr=rounded(recipe.lr / 2))
-            if longer.epochs <= self._problem.longest and (lengthen or halve_rate):
-                rival = longer if lengthen else calmer
-            else:
-                rival = self._gentler(recipe, move)
-            if self.expected_seconds(rival) > _RIVAL_SHARE * self._problem.seconds:
-                break
-            scores[rival] = self._on_other_seeds(rival)
-            helped = scores[rival] - scores[recipe] > (self._bar - scores[recipe]) / 3
-            if rival is longer and not helped:
-                lengthen = False
-            elif rival is calmer and not helped:
-                halve_rate = False
-            else:
-                recipe, lengthen = rival, True
-        return max(scores, key=scores.__getitem__)
+    def _is_allowed(self, points: Points) -> Mask:
+        """Rules out a technique that crashed, and for an optimizer the rates and batches from one that failed up."""
+        is_allowed = np.ones(len(points), bool)
+        for number, optimizer in enumerate(self._space.optimizers):
+            if optimizer and optimizer.title in self.failures:
+                is_allowed &= points[:, OPTIMIZER] != number
+        for number, switch in enumerate(self._space.switches, FIRST_SWITCH):
+            if switch.technique.title in self.failures:
+                is_allowed &= points[:, number] == 0
+        for point, run, quality in zip(self.points, self.runs, self._qualities(), strict=True):
+            is_explained = any(each.title in self.failures for each in self._techniques(point))
+            if quality == -math.inf and not is_explained:
+                column = RATE if run.result.status in ("diverged", "completed") else BATCH
+                is_allowed &= (points[:, OPTIMIZER] != point[OPTIMIZER]) | (points[:, column] < point[column])
+        return is_allowed
 
-    def _on_other_seeds(self, recipe: Recipe) -> float:
-        """Stops early only once the seeds that are left could not make up the shortfall, even with luck."""
-        seeds, lucky = self._problem.seeds[1:], self._bar + 2 * (self._bar - self._floor)
-        scores: list[float] = []
-        for seed in seeds:
-            scores.append(self._score(recipe, seed))
-            if statistics.fmean(scores + [lucky] * (len(seeds) - len(scores))) < self._bar:
-                break
-        mean = statistics.fmean(scores)
-        if not self._problem.hard_bar or len(scores) < 2 or not math.isfinite(mean):
-            return mean
-        return min(*scores, mean - statistics.stdev(scores))
+    def _suspect(self, point: Points) -> Technique | None:
+        """Gives the last of a trial's techniques that has been in no completed trial."""
+        cleared = [each for other in self.points[np.isfinite(self._qualities())] for each in self._techniques(other)]
+        return next((each for each in reversed(self._techniques(point)) if each not in cleared), None)
 
-    def _gentler(self, recipe: Recipe, move: int) -> Recipe:
-        """Half the batch, with a rate and a length that are part of the way to the prototype's."""
-        prototype, size = self._problem.prototype, recipe.batch_size // 2
-        moved = self._moved(recipe, size if size in self._speeds else recipe.batch_size)
-        part = 1 / max(3, math.log2(recipe.batch_size / prototype.batch_size))
-        epochs = recipe.epochs * max(1, self._problem.epochs / recipe.epochs) ** max(part, (move / (_MOVES - 1)) ** 2)
-        same = recipe.optimizer == prototype.optimizer
-        lr = recipe.lr * (prototype.peak_lr / recipe.lr) ** part if same else recipe.lr / 2
-        return moved.replace(lr=rounded(lr), epochs=rounded(epochs))
-
-    def _diverged(self, recipe: Recipe) -> bool:
-        run = self.results.get((recipe, self._problem.seeds[0]))
-        return run is not None and run.status in ("diverged", "completed") and self._quality(run) == -math.inf
-
-    def _passes(self, recipe: Recipe) -> bool:
-        return self._score(recipe) >= self._floor
-
-    def _score(self, recipe: Recipe, seed: int | None = None) -> float:
-        """Validation quality, higher being better; minus infinity for a trial that failed or was never run."""
-        key, finalist = (recipe, self._problem.seeds[0] if seed is None else seed), seed is not None
-        if key not in self.results:
-            passed = [run.seconds for run in self.results.values() if self._quality(run) >= self._floor]
-            if not self._may_go_on(not finalist):
-                return -math.inf
-            # A trial that has outlasted the best so far cannot win.
-            limit = self._problem.seconds if finalist else min([self._problem.seconds, *passed])
-            (self.results[key],) = self._try_round([Candidate(*key, CLOCK_SLACK * limit + 1)])
-        return self._quality(self.results[key])
-
-    def _quality(self, run: Result) -> float:
-        return self._problem.direction * run.best.quality if run.status == "completed" and run.best else -math.inf
-
-    def expected_seconds(self, recipe: Recipe) -> float:
-        return seconds_for(self._speeds[recipe.batch_size], recipe.epochs * self._problem.rows)
-
-    def _moved(self, recipe: Recipe, size: int) -> Recipe:
-        """`recipe` at a batch size, with the settings that were fastest there."""
-        prototype = self._problem.prototype
-        unset = {key: getattr(prototype, key) for each in self._speeds.values() for key in each.settings}
-        moved = at_batch_size(recipe, size)
-        if optimizer := optimizer_of(recipe):
-            moved = moved.replace(**optimizer.follow_batch(moved, prototype))
-        return moved.replace(**unset | self._speeds[size].settings | self._pinned, lr=rounded(moved.lr))
+    def _techniques(self, point: Points) -> list[Technique]:
+        optimizer = self._space.optimizers[int(point[OPTIMIZER])]
+        switched = [each.technique for each in self._space.switches_of(point) if not each.exact]
+        return sorted([*filter(None, [optimizer]), *switched], key=lambda each: each.order)

@@ -42,11 +42,14 @@ def first_reach(run: Result, quality: float) -> Evaluation:
 
 
 def measure_speedup(prototype_seconds: Sequence[float], prototype_devices: int, winners: Sequence[Result]) -> Speedup:
-    """The winner is charged for its complete schedule.
+    """The winner is charged for its complete schedule."""
+    return speedup_of(prototype_seconds, prototype_devices, [run.seconds for run in winners], winners[0].world_size)
 
-    The interval is Welch's on the logarithms of the times, widened if need be to hold the ratio of the medians.
-    """
-    winner_seconds = [run.seconds for run in winners]
+
+def speedup_of(
+    prototype_seconds: Sequence[float], prototype_devices: int, winner_seconds: Sequence[float], winner_devices: int
+) -> Speedup:
+    """The interval is Welch's on the logarithms of the times, widened if need be to hold the ratio of the medians."""
     slow, fast = statistics.median(prototype_seconds), statistics.median(winner_seconds)
     logs = [[math.log(seconds) for seconds in side] for side in (prototype_seconds, winner_seconds)]
     middle, reach = statistics.fmean(logs[0]) - statistics.fmean(logs[1]), half_width(logs, (1 - _CONFIDENCE) / 2)
@@ -55,7 +58,7 @@ def measure_speedup(prototype_seconds: Sequence[float], prototype_devices: int, 
         low=min(slow / fast, math.exp(middle - reach)),
         high=max(slow / fast, math.exp(middle + reach)),
         confidence=_CONFIDENCE,
-        device_seconds=slow * prototype_devices / (fast * winners[0].world_size),
+        device_seconds=slow * prototype_devices / (fast * winner_devices),
         prototype_seconds=slow,
         winner_seconds=fast,
     )

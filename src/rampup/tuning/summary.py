@@ -13,8 +13,17 @@ from rampup.tuning.verdict import LOOKS, Attainment, Comparison, mean_and_noise,
 from rampup.wording import amount, duration, score, settings_text
 
 _MAIN_KEYS = ("optimizer", "lr", "batch_size", "epochs")
-_SHOWN_IF_CHANGED = ("optimizer", "warmup", "betas", "precision", "devices", "nodes")
-_GO_ON = "To go on, give a larger --budget and --resume."
+_SHOWN_IF_CHANGED = (
+    "warmup",
+    "betas",
+    "weight_decay",
+    "table_lr_factor",
+    "average",
+    "precision",
+    "group_by_length",
+    "devices",
+    "nodes",
+)
 
 PROBES_DISTURBED = (
     "Other work kept the machine busy while the settings were probed, so a quiet machine may have a faster recipe."
@@ -23,7 +32,8 @@ TIMING_DISTURBED = (
     "Other work kept the machine busy while the speed-up was measured. Both sides were timed in turns under that load, "
     "and the figure may be far from a quiet machine's. For that one, run scale again on a quiet machine."
 )
-UNCONFIRMED = f"The budget ended before the recipe could be confirmed. {_GO_ON}"
+UNCONFIRMED = "The budget ended before the recipe could be confirmed."
+NOTHING_QUICK = "No gain: no setting that keeps the mathematics made a step faster."
 
 
 def introduction(workload: Description, prototype: Recipe) -> str:
@@ -41,11 +51,15 @@ def forecast(profile: Measurement, run_seconds: float, expected: dict[str, float
     )
 
 
-def trial_label(recipe: Recipe, prototype: Recipe, repeat: int) -> str:
+def trial_label(recipe: Recipe, prototype: Recipe) -> str:
     changes = recipe.changes_from(prototype)
-    shown = {key: getattr(recipe, key) for key in ("batch_size", "lr", "epochs")}
-    shown |= {key: changes[key] for key in _SHOWN_IF_CHANGED if key in changes}
-    return settings_text(shown) + (f", check {repeat}" if repeat else "")
+    shown = {key: getattr(recipe, key) for key in _MAIN_KEYS}
+    return settings_text(shown | {key: changes[key] for key in _SHOWN_IF_CHANGED if key in changes})
+
+
+def standing(gain: float | None, seconds_left: float) -> str:
+    best = "No recipe reaches it yet" if gain is None else f"The best so far is an estimated {gain:.1f} times faster"
+    return f"{best}. The search has up to {duration(seconds_left)} left."
 
 
 def run(result: Result) -> str:
@@ -104,7 +118,7 @@ def nothing_found(workload: Description, target: float | None, out_of_time: bool
     measure = workload.quality_measure
     if out_of_time:
         goal = f"the prototype's {measure} sooner" if target is None else f"a validation {measure} of {target:g}"
-        return f"The search ran out of time before it found a recipe that reaches {goal}. {_GO_ON}"
+        return f"The search ran out of time before it found a recipe that reaches {goal}."
     if target is None:
         return f"No gain: no recipe that was tried reached the prototype's {measure} sooner than it does."
     return f"No recipe that was tried reached a validation {measure} of {target:g}. Is it within reach?"
@@ -143,6 +157,15 @@ def against_prototype(
     return (
         f"{start}, {judgement[comparison.verdict]}: test {workload.quality_measure} {scores} "
         f"over {comparison.seeds} fresh seeds, with a margin of {comparison.margin:.2g}."
+    )
+
+
+def of_quick(speedup: Speedup, steps: int) -> str:
+    if not speedup.is_shown:
+        return f"No gain is shown from settings that keep the mathematics: a speed-up of {_interval(speedup)}."
+    return (
+        f"An estimated {speedup.median:.1f} times faster ({_times(speedup)}; {_interval(speedup)}), and the first "
+        f"{steps} steps equal the prototype's up to rounding."
     )
 
 

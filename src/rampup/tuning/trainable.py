@@ -40,6 +40,9 @@ class Trainable(Protocol):
     ) -> RunSpec:
         """Gives the run that leaves a `Result`, with its curve and its warnings."""
 
+    def tracing(self, recipe: Recipe) -> RunSpec:
+        """Gives the run that leaves a `Trace` of the recipe's steps, with random draws off."""
+
     def asked_otherwise(self, stored: RunSpec) -> str:
         """Says how a stored run differs in what its result does not record. It is empty if in nothing."""
 
@@ -73,6 +76,9 @@ class TrainableWorkload:
     ) -> RunSpec:
         return self._with(recipe).replace(kind="train", seed=seed, score=score, max_seconds=max_seconds)
 
+    def tracing(self, recipe: Recipe) -> RunSpec:
+        return self._with(recipe).replace(kind="trace", score="none")
+
     def asked_otherwise(self, stored: RunSpec) -> str:
         """A result of format 1 does not record the workload, its options or its initial weights."""
         alike = self.spec.model_dump(include={"recipe", "settings", "seed", "auto_batch"})
@@ -95,11 +101,12 @@ class Request:
     target: float | None = None
     references: Sequence[Path] = ()
     ladder: bool = False
+    quick: bool = False
     candidate: Mapping[str, Any] | None = None  # changes to the prototype, to be judged in place of a search
 
     @property
     def search_seeds(self) -> range:
-        return range(self.trainable.seed + _SEARCH_SEEDS, self.trainable.seed + _SEARCH_SEEDS + 4)
+        return range(self.trainable.seed + _SEARCH_SEEDS, self.trainable.seed + _SEARCH_SEEDS + 100)
 
     @property
     def first_confirming_seed(self) -> int:

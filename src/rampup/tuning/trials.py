@@ -4,11 +4,14 @@ import dataclasses
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from rampup.errors import InputError, OutOfMemoryError, RunError
+from rampup.launch.slots import Slot
 from rampup.launch.slurm.steps import PYTHON_VARIABLE
 from rampup.recipe import Recipe
 from rampup.runs.files import writing
@@ -31,10 +34,26 @@ _TURNS = 3  # of one disturbed trial
 
 
 class Runner(Protocol):
+    is_a_rank: bool  # It trains in this process, so nothing can run beside it.
+
     def run(self, folder: RunFolder, label: str) -> object:
         """Does the run that the folder's spec describes, or raises."""
 
+    def run_side_by_side(self, labels: Mapping[RunFolder, str], slots: Sequence[Slot]) -> list[bool]:
+        """Does each folder's run in a slot, and says of each whether it ended well."""
+
     def say(self, text: str) -> None: ...
+
+    def show_status(self, text: str) -> None: ...
+
+
+class Candidate(NamedTuple):
+    """A trial that the search asks for."""
+
+    recipe: Recipe
+    seed: int
+    max_seconds: float
+    label: str
 
 
 @dataclass(frozen=True)
@@ -59,12 +78,16 @@ class _Trial:
 
 def start(folder: RunFolder, spec: RunSpec, label: str, runner: Runner) -> None:
     """Does a run from its beginning, whatever an earlier attempt left in the folder."""
+    _prepare(folder, spec)
+    runner.run(folder, label)
+
+
+def _prepare(folder: RunFolder, spec: RunSpec) -> None:
     with writing(folder.path):
         (folder.path / MARKER).unlink(missing_ok=True)
         folder.remove_own_files()
         folder.path.mkdir(parents=True, exist_ok=True)
     spec.write(folder.spec)
-    runner.run(folder, label)
 
 
 class Trials:
@@ -93,6 +116,13 @@ class Trials:
     @property
     def total_seconds(self) -> float:
         return sum(self.seconds.values())
+
+    @contextmanager
+    def charged(self, stage: Stage, folder: RunFolder) -> Iterator[None]:
+        """Counts the time of a run that is never reused."""
+        started = time.perf_counter()
+        yield
+        self._spent[folder.path] = stage, time.perf_counter() - started
 
     def probe(
         self, stage: Stage, recipe: Recipe, variants: list[Settings], label: str, insist: bool = True, **options: Any
@@ -124,7 +154,29 @@ class Trials:
             task = later
         return _as_run(self._calmest(self._trial(task)))
 
-    def try_out(self, recipe: Recipe, seed: int, label: str, max_seconds: float) -> Run:
+    def try_round(self, candidates: Sequence[Candidate], slots: Sequence[Slot]) -> list[Run]:
+        """Trains them side by side. One that fails there is made again alone, since the others may be the cause."""
+        tasks = [self._training("search", each.recipe, each.seed, each.label, each.max_seconds) for each in candidates]
+        missing = [task for task in tasks if not self._stored(task)]
+        if slots and len(missing) > 1:
+            self._side_by_side(missing, slots)
+        return [self._try_out(*each) for each in candidates]
+
+    def _side_by_side(self, tasks: Sequence[Task], slots: Sequence[Slot]) -> None:
+        """Each is charged an equal part of the round's time."""
+        folders = {self._folders.of(task): task for task in tasks}
+        for folder, task in folders.items():
+            _prepare(folder, task.spec)
+        with Meter() as meter:
+            ended_well = self._runner.run_side_by_side({folder: task.label for folder, task in folders.items()}, slots)
+        records = {folder: self._checked_record(folder, task.spec) for folder, task in folders.items()}
+        sound = [folder for folder, is_well in zip(folders, ended_well, strict=True) if is_well and records[folder]]
+        for folder in sound:
+            here = meter.usage.load() if slots[0].first_node is None else Load()
+            load = self._load(here, folder, folders[folder].spec, records[folder])
+            Finished(seconds=meter.usage.wall / len(sound), blamed=True, load=load).write(folder.path / MARKER)
+
+    def _try_out(self, recipe: Recipe, seed: int, max_seconds: float, label: str) -> Run:
         """A trial of the search. Only its quality counts, unless other work made it miss its time limit."""
         trial = self._trial(self._training("search", recipe, seed, label, max_seconds))
         if _as_run(trial).result.status == "out_of_time" and trial.load.disturbed:
@@ -225,6 +277,11 @@ class Trials:
             start(folder, spec, label, self._runner)
         except (InputError, RunError) as caught:
             error = caught
+        record = self._checked_record(folder, spec)
+        return error or (None if record else RunError(f"Cannot read {folder.result} after the run.")), record
+
+    def _checked_record(self, folder: RunFolder, spec: RunSpec) -> Result | Probe | None:
+        """Reads what a run has just left. Raises if it was interrupted, or of other work than the search's."""
         record = _read(folder, spec)
         if isinstance(record, Result) and record.status == "interrupted":
             raise KeyboardInterrupt
@@ -233,7 +290,7 @@ class Trials:
                 f"The search stops, because since it began {change}. Its finished trials are kept: undo the change, "
                 "and repeat the command with --resume. If you changed nothing, seed whatever makes or splits the data."
             )
-        return error or (None if record else RunError(f"Cannot read {folder.result} after the run.")), record
+        return record
 
     def _prototype_runs(self, folder: RunFolder) -> bool:
         two_steps = self._workload.recipe.replace(max_steps=2)

@@ -20,6 +20,7 @@ from rampup.engine import hardware
 from rampup.engine.backend import Built, LossScale, Measure, Sum, Tally
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import LossAsMetric, named_metrics, quality_metrics
+from rampup.engine.jax.compile_cache import use_compile_cache
 from rampup.engine.jax.mixed_precision import HALF_TYPES, matmul_precision
 from rampup.engine.jax.optimizers import build_optimizer, follows_steps, recipe_as_run
 from rampup.engine.jax.state import JaxState, named, placed, sharding_of
@@ -45,7 +46,7 @@ from rampup.recipe.schedule import Step
 from rampup.runs.results import Profile
 from rampup.workload import Pooled
 
-_TORCH_ONLY = ("fused", "sparse", "compile", "cuda_graphs", "threads")
+_TORCH_ONLY = ("fused", "sparse", "compile", "cuda_graphs", "channels_last", "threads")
 _READING_SECONDS = 10  # A guess: enough for two rows, and little to lose where a library hangs after a fork.
 
 
@@ -61,11 +62,12 @@ class JaxBackend:
         self._mesh = Mesh([jax.local_devices(process)[0] for process in processes], ["rows"])
         self._device, self._by_row = self._mesh.local_devices[0], NamedSharding(self._mesh, PartitionSpec("rows"))
         self._heartbeat.mark("building the model", excused=True)
+        use_compile_cache(run.recipe.compile_cache)
         with blaming_the_workload("The model cannot be built."):
             params, state = _build(run)
             self.recipe = recipe_as_run(run, params)
             optimizer = build_optimizer(run.workload, self.recipe, params)
-            self._stepper = stepper = Stepper(run.workload, self.recipe, optimizer, run.spec.seed, run.spec.native)
+            self._stepper = stepper = Stepper(run.workload, self.recipe, optimizer, run.spec.native)
             carried = Carried(params, state, stepper.optimizer(1.0).init(params), jnp.zeros(3))
         self._shapes = {name: leaf.shape for name, leaf in named({"params": params}).items()}
         shardings = jax.tree.map(partial(sharding_of, mesh=self._mesh, sharded=run.sharded), carried)
@@ -115,7 +117,7 @@ class JaxBackend:
 
     def describe(self) -> Built:
         count = sum(int(leaf.size) for leaf in jax.tree.leaves(self.state.carried.params))
-        return Built(self.recipe, self._shapes, count, dense_parameters=count, tunable=[], notes=self._notes())
+        return Built(self.recipe, self._shapes, count, dense_parameters=count, notes=self._notes())
 
     def _notes(self) -> list[str]:
         recipe = self.recipe
@@ -164,10 +166,11 @@ class JaxBackend:
     def step(self, step: Step, shares: Iterator[Share], spans: Sequence[Span]) -> None:
         """It only queues the work, unless the precision is fp16."""
         scale, earlier = (self.state.loss_scale.value if self.state.loss_scale else 1) / step.rows, None
+        lr = self.recipe.peak_lr * step.lr_factor
         for number in range(len(spans)):
             self._heartbeat.mark(READING)
             started = time.perf_counter()
-            batch, controls = next(shares).data, _controls(step.number, number, step.lr_factor, scale)
+            batch, controls = next(shares).data, _controls(step.number, number, lr, scale, self._run.spec.seed)
             self._data_seconds += time.perf_counter() - started
             may_be_slow = not self._warm or step.start == 0 or batch.rows not in self._compiled_sizes
             self._heartbeat.mark(BACKWARD, excused=may_be_slow)
@@ -290,5 +293,5 @@ def _few_rows(feed: Feed) -> Share | None:
         return run_aside(read, _READING_SECONDS)
 
 
-def _controls(step: int, part: int, lr_factor: float, scale: float) -> Controls:
-    return Controls(np.array([step, part], np.uint32), np.array([lr_factor, scale], jnp.result_type(float)))
+def _controls(step: int, part: int, lr: float, scale: float, seed: int = 0) -> Controls:
+    return Controls(np.array([step, part, seed], np.uint32), np.array([lr, scale], jnp.result_type(float)))

@@ -1,6 +1,7 @@
 """The Optax transformation that a recipe or a workload asks for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import optax
 from rampup.engine.context import RunContext
 from rampup.errors import InputError
 from rampup.recipe import Recipe
+from rampup.techniques.hidden_matrices import TABLE_NAME
 from rampup.techniques.registry import optimizer_of
 from rampup.workload import Workload
 
@@ -43,16 +45,24 @@ def recipe_as_run(run: RunContext, params: Any) -> Recipe:
 
 
 def build_optimizer(workload: Workload, recipe: Recipe, params: Any) -> AtRate:
-    """A function of the schedule's factor on the rate. The state has the same shape at any factor.
+    """Gives a function of a step's rate, which is no constant of the program. The state has one shape at any rate."""
+    at_rate = _chosen(workload, recipe, params)
+    if recipe.table_lr_factor == 1:
+        return at_rate
+    is_table = jax.tree.map_with_path(lambda path, _: bool(TABLE_NAME.search(jax.tree_util.keystr(path))), params)
+    if not any(jax.tree.leaves(is_table)):
+        raise InputError("table_lr_factor needs a parameter with `embed` or `table` in its name. Leave it out.")
+    return lambda lr: optax.chain(at_rate(lr), optax.masked(optax.scale(recipe.table_lr_factor), lambda _: is_table))
 
-    A workload's own optimizer is built at the prototype's rate, and its updates are scaled.
-    """
+
+def _chosen(workload: Workload, recipe: Recipe, params: Any) -> AtRate:
+    """A workload's own optimizer is built at the prototype's rate, and its updates are scaled."""
     if technique := optimizer_of(recipe):
-        if (build := technique.for_jax) is None:
+        if technique.for_jax is None:
             raise InputError(f"The optimizer {recipe.optimizer} exists for PyTorch only. Choose another.")
-        return lambda factor: build(recipe, recipe.peak_lr * factor)
+        return partial(technique.for_jax, recipe)
     own = _own(workload, recipe, params)
-    return lambda factor: optax.chain(own, optax.scale(recipe.peak_lr / workload.recipe.lr * factor))
+    return lambda lr: optax.chain(own, optax.scale(lr / workload.recipe.lr))
 
 
 def _own(workload: Workload, recipe: Recipe, params: Any) -> optax.GradientTransformation:

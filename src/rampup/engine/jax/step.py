@@ -60,8 +60,8 @@ class Partial(NamedTuple):
 
 
 class Controls(NamedTuple):
-    counters: Any  # the step's number, and the micro-batch's
-    factors: Any  # on the rate, and on the loss
+    counters: Any  # the step's number, the micro-batch's, and the seed
+    factors: Any  # the rate, and the factor on the loss
 
 
 def total_and_weight(value: Any, rows: int, what: str) -> tuple[Any, Any]:
@@ -98,7 +98,6 @@ class Stepper:
     workload: Workload
     recipe: Recipe
     optimizer: AtRate
-    seed: int
     native: bool
 
     def require_splittable(self, params: Any, state: Any, batch: Any) -> None:
@@ -145,7 +144,7 @@ class Stepper:
     def _gradient(
         self, params: Any, state: Any, earlier: Partial | None, padded: Padded, controls: Controls
     ) -> tuple[Partial, Any, bool]:
-        key_of_step = jax.random.fold_in(jax.random.key(self.seed), controls.counters[0])
+        key_of_step = jax.random.fold_in(jax.random.key(controls.counters[2]), controls.counters[0])
         key = jax.random.fold_in(key_of_step, controls.counters[1])
         batch, weighted = padded.real(), False
 

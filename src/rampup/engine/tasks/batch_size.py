@@ -9,6 +9,7 @@ from rampup.engine.hardware import device_memory_bytes, pick_device
 from rampup.engine.tasks.probe import measurements
 from rampup.errors import InputError, OutOfMemoryError
 from rampup.faults.heartbeat import Heartbeat
+from rampup.recipe.schedule import total_samples
 from rampup.runs.results import BatchChoice, Measurement
 from rampup.runs.throughput import knee
 from rampup.techniques.registry import at_batch_size
@@ -43,7 +44,7 @@ def _probe(run: RunContext) -> BatchChoice:
         typical = dataclasses.replace(run, heartbeat=Heartbeat())
         run = max((typical.in_period(n * count // 5) for n in range(5)), key=lambda each: each.rows["train"])
     recipe, size = run.recipe, run.recipe.replicas * run.world.size
-    most = min(run.rows["train"], max(recipe.batch_size, run.rows["train"] * recipe.epochs / steps)) / size
+    most = min(run.rows["train"], max(recipe.batch_size, total_samples(recipe, run.rows["train"]) / steps)) / size
     shares = [share for power in range(22) if (share := _SMALLEST * 2**power) <= most] or [max(1, int(most))]
     world = World(local_rank=run.world.local_rank, local_size=run.world.local_size or run.world.size)
     feeds = {split: dataclasses.replace(feed, world=world) for split, feed in run.feeds.items()}

@@ -12,7 +12,7 @@ from rampup.runs.results import Description
 def describe(run: RunContext) -> Description:
     framework_of(run.workload).sanity_check(run)
     workload, backend = run.workload, open_backend(run)
-    built = backend.describe()
+    built, traits = backend.describe(), framework_of(workload).traits(backend)
     untrained = [_untrained_scores(run, seed) for seed in run.spec.untrained_seeds if "test" in run.feeds]
     quality_measure = next(iter(untrained[0])) if untrained else None
     return Description(
@@ -31,11 +31,17 @@ def describe(run: RunContext) -> Description:
         fingerprint=run.fingerprint(),
         own_optimizer=workload.optimizer is not None,
         own_schedule=workload.schedule is not None,
-        tunable=built.tunable,
+        tunable=[*traits.tunable, *(["resident"] if _can_be_resident(run) else [])],
+        table_scale=traits.table_scale,
         decodes_rows=run.feeds["train"].decodes_rows,
         untrained=[next(iter(scores.values())) for scores in untrained],
         machine=framework_of(run.workload).machine(),
     )
+
+
+def _can_be_resident(run: RunContext) -> bool:
+    feeds = run.with_recipe(run.recipe.replace(resident=True)).feeds
+    return any(feeds[split].resident for split in ("train", "valid") if split in feeds)
 
 
 def _untrained_scores(run: RunContext, seed: int) -> dict[str, float]:

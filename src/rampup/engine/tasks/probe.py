@@ -1,10 +1,12 @@
 """The run that measures speed and memory, for a moment each, under several settings."""
 
 import gc
+import signal
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from threading import current_thread, main_thread
 from typing import Any
 
 import psutil
@@ -16,13 +18,16 @@ from rampup.engine.timing import IDLING, WARM_STEPS, time_steps
 from rampup.engine.training.loop import take_steps
 from rampup.errors import InputError
 from rampup.faults.exceptions import is_out_of_memory, locate
+from rampup.loader.lengths import WINDOW_BATCHES
 from rampup.runs.results import Measurement, Probe
+from rampup.wording import duration
 
 # All are guesses, which keep a measurement near half a second unless its steps are slow.
 _BLOCK_SECONDS = 0.05
-_BLOCKS = 7
-_ENOUGH_SECONDS = 2.0
+_BLOCKS = 5
+_ENOUGH_SECONDS = 0.6
 _SLOW_STEP_SECONDS = 2.0
+_LEVEL = 1.1  # times the speed of two sizes before, under which a larger batch has nothing to add
 
 
 def probe(run: RunContext) -> Probe:
@@ -51,6 +56,9 @@ def _try(run: RunContext, settings: dict[str, Any]) -> Measurement:
     reset_peak_memory(pick_device(run.world))
     try:
         return _measure(run.with_recipe(run.recipe.replace(**settings | IDLING)), settings)
+    except _TooSlow:
+        message = f"It had not taken its first steps after {duration(run.spec.max_seconds or 0)}."
+        return Measurement(settings=settings, status="failed", message=message)
     except Exception as error:
         # With several ranks, the others are inside a collective. And a failure of the prototype is the user's to see.
         if run.world.size > 1 or not settings:
@@ -64,21 +72,51 @@ def _measure(run: RunContext, settings: dict[str, Any]) -> Measurement:
     started = time.perf_counter()
     backend = open_backend(run)
     with closing(take_steps(run, backend)) as steps:
-        time_steps(run, backend, steps, WARM_STEPS - 1)
-        startup_seconds = time.perf_counter() - started
-        count = max(1, round(_BLOCK_SECONDS / time_steps(run, backend, steps, 1)[1]))
-        blocks: list[tuple[int, float]] = []
-        while len(blocks) < _BLOCKS and sum(seconds for _, seconds in blocks) < _ENOUGH_SECONDS:
+        with _time_limit(run):
+            warming_rows, _ = time_steps(run, backend, steps, WARM_STEPS - 1)
+        warming_seconds = time.perf_counter() - started
+        blocks = [time_steps(run, backend, steps, 1)]
+        count = max(1, round(_BLOCK_SECONDS / blocks[0][1]))
+        most_blocks = WINDOW_BATCHES if run.recipe.group_by_length else _BLOCKS
+        while len(blocks) < most_blocks and sum(seconds for _, seconds in blocks) < _ENOUGH_SECONDS:
             blocks.append(time_steps(run, backend, steps, count))
         peak = peak_memory_bytes(run, backend)
         profile = framework_of(run.workload).profile(backend, steps, count * len(blocks)) if run.spec.profile else None
+    samples_per_second = statistics.median(rows / seconds for rows, seconds in blocks)
+    if run.recipe.group_by_length:  # Its steps differ widely, and a long one takes the place of several short ones.
+        samples_per_second = sum(rows for rows, _ in blocks) / sum(seconds for _, seconds in blocks)
     return Measurement(
         settings=settings,
-        samples_per_second=statistics.median(rows / seconds for rows, seconds in blocks),
-        startup_seconds=startup_seconds,
+        samples_per_second=samples_per_second,
+        startup_seconds=max(0, warming_seconds - warming_rows / samples_per_second),
         peak_memory_bytes=peak,
         profile=profile,
     )
+
+
+class _TooSlow(BaseException):
+    """It is no `Exception`, which a compiler would catch."""
+
+
+@contextmanager
+def _time_limit(run: RunContext) -> Iterator[None]:
+    """Interrupts a compiled setting after the spec's `max_seconds`. Several ranks could not agree on that."""
+    if not (run.spec.max_seconds and run.recipe.compile and run.world.size == 1 and current_thread() is main_thread()):
+        yield
+        return
+
+    def interrupt(number: int, frame: object) -> None:
+        raise _TooSlow
+
+    handler, timer = (
+        signal.signal(signal.SIGALRM, interrupt),
+        signal.setitimer(signal.ITIMER_REAL, run.spec.max_seconds),
+    )
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)
 
 
 def _large_enough(run: RunContext, measurements: list[Measurement]) -> bool:
@@ -88,6 +126,8 @@ def _large_enough(run: RunContext, measurements: list[Measurement]) -> bool:
         return True
     if run.world.size > 1:
         return False  # Ranks could disagree. The planner asks them only for shares that one device has held.
+    if len(measurements) > 2 and last.samples_per_second < _LEVEL * measurements[-3].samples_per_second:
+        return True
     slow = last.settings["batch_size"] / last.samples_per_second > _SLOW_STEP_SECONDS
     growth = last.peak_memory_bytes - measurements[0].peak_memory_bytes
     return slow or (pick_device(run.world).type == "cpu" and 4 * growth > psutil.virtual_memory().available)

@@ -31,7 +31,8 @@ def trace(run: RunContext) -> Trace:
             norms.append((tally.gradient_norm or 0.0) if weight else 0.0)
             if not math.isfinite(total):
                 break
-    metrics = evaluate(run, backend, "valid", quality_metrics(run.workload)) if "valid" in run.feeds else {}
+    is_scored = "valid" in run.feeds and run.spec.score != "none"
+    metrics = evaluate(run, backend, "valid", quality_metrics(run.workload)) if is_scored else {}
     final = backend.state.on_host(backend.state.weights())
     if run.world.rank == 0:
         save_weights(run.folder.model, _updates(initial, final))

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from rampup.engine.context import RunContext
 from rampup.engine.scalars import Scalar
 from rampup.engine.torch import determinism, fsdp, graph, settings, sparse
 from rampup.engine.torch.batch_norm import BatchNorms
-from rampup.engine.torch.building import build_model
+from rampup.engine.torch.building import build_model, to_channels_last
 from rampup.engine.torch.data_parallel import Replicas
 from rampup.engine.torch.ddp import Reducer
 from rampup.engine.torch.gradients import clip, gradients_of, multiply, total_norm
@@ -26,6 +27,7 @@ from rampup.engine.torch.metrics import measure
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.objective import Objective
 from rampup.engine.torch.optimizers import Rates, build_optimizer
+from rampup.engine.torch.padding import Padding, ignored_padding
 from rampup.engine.torch.staging import stage
 from rampup.engine.torch.state import ModelState, TorchState
 from rampup.errors import InputError
@@ -62,6 +64,8 @@ class TorchBackend:
         self._objective = Objective(run, self.model, self.device)
         self._modes = Modes(self.model)
         self._modes.train()
+        if run.recipe.channels_last:
+            to_channels_last(self.model)
         self._place_model()
         self._model_state = ModelState(self.model, self.device)
         self._model_state.require_storable()
@@ -84,6 +88,7 @@ class TorchBackend:
         dense = [parameter for parameter in self._parameters if id(parameter) not in tables]
         self._reducer = Reducer(dense, self.device) if run.world.size > 1 and not run.sharded else None
         self._replicas = Replicas(self._objective, count, self.device) if (count := run.recipe.replicas) > 1 else None
+        self._padding = self._ignored_padding() if run.recipe.group_by_length else None
         self._steps_taken = 0  # by this back end
         self._used: list[weakref.ref[nn.Parameter]] = []  # by the first step
         self._own = _OwnTime()
@@ -101,6 +106,15 @@ class TorchBackend:
         else:
             fsdp.shard(self._objective, self.device)
 
+    def _ignored_padding(self) -> Padding | None:
+        """A sharded model is not tried, since a failure inside it would leave its weights gathered."""
+        if self.run.sharded:
+            return None
+        loss = partial(self._objective.call, self.run.workload.loss)
+        with self._modes.evaluating(), torch.no_grad(), determinism.without_draws(self.model):
+            found = ignored_padding(self.run.feeds["train"], loss, self.device)
+        return self.run.gather(found)[0]
+
     @property
     def _compiles(self) -> bool:
         return self.recipe.compile or self.recipe.cuda_graphs
@@ -113,15 +127,11 @@ class TorchBackend:
     def describe(self) -> Built:
         parameters = [each for each in self._parameters if not is_lazy(each)]
         trained = sum(each.numel() for each in parameters if each.requires_grad)
-        tunable = ["fused", "threads", "compile", "cuda_graphs"]
-        if any(not table.sparse for table in sparse.large_tables(self.model)):
-            tunable.append("sparse")
         return Built(
             recipe=self.recipe,
             shapes=self._shapes,
             parameters=sum(each.numel() for each in parameters),
             dense_parameters=trained - sum(table.numel() for table in self._tables),
-            tunable=tunable,
             notes=self._notes(),
         )
 
@@ -144,6 +154,10 @@ class TorchBackend:
             "memory kept between steps": recipe.fuses("allocator") and on_cpu,
             f"{len(self._tables)} row-sparse table(s)": bool(self._tables),
             "weights sharded by FSDP": self.run.sharded,
+            "channels last": recipe.channels_last,
+            "rows decoded once": self.run.feeds["train"].resident is not None,
+            "batches of similar lengths": recipe.group_by_length,
+            "padding trimmed": self._padding is not None,
             "torch.compile": recipe.compile,
             "CUDA graphs": recipe.cuda_graphs,
             "pinned, overlapped copies": not on_cpu,
@@ -156,6 +170,8 @@ class TorchBackend:
         return notes
 
     def stage(self, feed: Feed, spans: Iterable[Span]) -> Generator[Share, None, None]:
+        if self._padding and feed.training:
+            feed = dataclasses.replace(feed, trim=self._padding.trim)
         return stage(feed, spans, self.device)
 
     def step(self, step: Step, shares: Iterator[Share], spans: Sequence[Span]) -> None:

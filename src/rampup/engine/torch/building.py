@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from rampup.engine.context import RunContext
 from rampup.engine.hardware import seed_all
@@ -31,6 +32,13 @@ def build_model(run: RunContext, device: torch.device) -> nn.Module:
     if lazy:
         _continue_the_seed(lazy, device)
     return model
+
+
+def to_channels_last(model: nn.Module) -> None:
+    """Lays out the convolutions' weights so, and their outputs follow."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d) and not is_lazy(module.weight):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
 
 def _continue_the_seed(lazy: list[Any], device: torch.device) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn, optim
 
+from rampup.engine.torch.sparse import trained_tables
 from rampup.errors import InputError
 from rampup.faults.exceptions import blaming_the_workload
 from rampup.recipe import Recipe
@@ -41,11 +42,25 @@ def build_optimizer(
         raise InputError(f"optimizer=own needs a workload with optimizer=. Choose from {', '.join(optimizer_names())}.")
     else:
         built = BuiltOptimizer(_named(recipe, [{"params": list(model.parameters())}], model), recipe, [])
+    if recipe.table_lr_factor != 1:
+        _set_tables_apart(built.optimizer, model, recipe.table_lr_factor)
     if recipe.fuses("optimizer") and type(built.optimizer) in _KINDS:
         for group in built.optimizer.param_groups:
             if all(each.is_floating_point() for each in group["params"] if each.requires_grad):
                 group.update(fused=True, foreach=None)
     return built
+
+
+def _set_tables_apart(optimizer: optim.Optimizer, model: nn.Module, factor: float) -> None:
+    """Moves the embedding tables to groups of their own, with `factor` times the rate."""
+    tables = {id(table.weight) for table in trained_tables(model)}
+    if not tables or any(group.get("lr") is None for group in optimizer.param_groups):
+        raise InputError("table_lr_factor needs an nn.Embedding and an optimizer with a rate. Leave it out.")
+    for group in list(optimizer.param_groups):
+        if found := [each for each in group["params"] if id(each) in tables]:
+            group.pop("param_names", None)
+            group["params"] = [each for each in group["params"] if id(each) not in tables]
+            optimizer.param_groups.append(group | {"params": found, "lr": factor * group["lr"]})
 
 
 def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str]) -> BuiltOptimizer:

@@ -1,5 +1,6 @@
 """Process-wide settings of torch and of the allocator. They stay as the user has them, unless the recipe asks."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ class Flag:
     """A setting that a recipe can override, and that remembers what the user had."""
 
     read: Callable[[], Any]
-    write: Callable[[Any], None]
+    write: Callable[[Any], object]
     _overridden: tuple[Any, Any] | None = None  # the user's value, and what it read after the override
 
     def release(self) -> None:
@@ -31,7 +32,7 @@ class Flag:
             self.write(self._overridden[0])
         self._overridden = None
 
-    def override(self, change: Callable[[], None]) -> None:
+    def override(self, change: Callable[[], object]) -> None:
         self.release()
         users = self.read()
         change()
@@ -105,7 +106,8 @@ TF32 = Flag(_read_tf32, _write_tf32)
 THREADS = Flag(torch.get_num_threads, torch.set_num_threads)
 AUTOTUNER = Flag(lambda: _backends.cudnn.benchmark, lambda value: setattr(_backends.cudnn, "benchmark", value))
 DETERMINISM = Flag(_read_determinism, _write_determinism)
-_FLAGS = (TF32, THREADS, AUTOTUNER, DETERMINISM)
+DENORMALS = Flag(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal)  # of this thread, and of later ones
+_FLAGS = (TF32, THREADS, AUTOTUNER, DETERMINISM, DENORMALS)
 
 
 def apply_settings(recipe: Recipe, world: World, device: torch.device, native: bool = False) -> None:
@@ -120,6 +122,8 @@ def apply_settings(recipe: Recipe, world: World, device: torch.device, native: b
     THREADS.override(lambda: torch.set_num_threads(recipe.threads or threads))
     if recipe.fuses("autotuner") and not any(DETERMINISM.read()):
         AUTOTUNER.override(lambda: AUTOTUNER.write(True))
+    if recipe.fuses("denormals") and device.type == "cpu":
+        DENORMALS.override(lambda: DENORMALS.write(True))
     if recipe.precision != "fp32" and "tf32" in native_precisions(device):
         TF32.override(lambda: _set_tf32(True))
     elif native:

@@ -18,16 +18,16 @@ Table = nn.Embedding | nn.EmbeddingBag
 
 
 def large_tables(model: nn.Module) -> list[Table]:
-    large = [table for table in _tables(model) if table.num_embeddings >= LARGE_TABLE_ROWS]
+    large = [table for table in trained_tables(model) if table.num_embeddings >= LARGE_TABLE_ROWS]
     return [table for table in large if not table.scale_grad_by_freq and getattr(table, "mode", None) != "max"]
 
 
 def sparse_weights(model: nn.Module) -> list[Tensor]:
     """The weights of the tables that have sparse gradients, each once."""
-    return list({id(table.weight): table.weight for table in _tables(model) if table.sparse}.values())
+    return list({id(table.weight): table.weight for table in trained_tables(model) if table.sparse}.values())
 
 
-def _tables(model: nn.Module) -> list[Table]:
+def trained_tables(model: nn.Module) -> list[Table]:
     return [module for module in model.modules() if isinstance(module, Table) and module.weight.requires_grad]
 
 

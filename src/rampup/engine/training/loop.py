@@ -89,7 +89,7 @@ def _stretches(training: Training) -> Generator[Stretch, None, None]:
     with closing(take_steps(training.run, backend, progress.samples, progress.steps)) as steps:
         for step in steps:
             count = step.number - progress.steps
-            if count < stride and not (step.evaluate or training.overflowing):
+            if count < stride and not (step.evaluate or step.averaged_at or training.overflowing):
                 continue
             tally, began = backend.tally(), progress.seconds
             loss = Sum(*training.sync(*tally.loss))

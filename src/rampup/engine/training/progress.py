@@ -24,6 +24,8 @@ class Progress:
     warnings: dict[str, str] = field(default_factory=dict)  # by kind
     best_weights: dict[str, Any] | None = None
     direction: int | None = None  # by which those were chosen
+    average: dict[str, Any] | None = None  # of the weights
+    averaged_at: float = 0  # the share of the run that it covers
 
     @property
     def quality_measure(self) -> str | None:

@@ -46,9 +46,9 @@ def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | 
     layout = checkpoint["layout"] and Layout(**checkpoint["layout"])
     run.feeds["train"] = dataclasses.replace(run.feeds["train"], layout=layout)
     _load_state(backend.state, checkpoint["backend"])
-    best = saved["best_weights"] and backend.state.own_part(saved["best_weights"])
+    weights = {name: backend.state.own_part(saved[name]) for name in ("best_weights", "average") if saved.get(name)}
     records = {name: [kind(**each) for each in saved[name]] for name, kind in RECORDS.items()}
-    progress = Progress(**saved | records | {"best_weights": best})
+    progress = Progress(**saved | records | weights)
     if progress.curve and progress.direction not in (None, run.workload.direction_of(progress.quality_measure)):
         raise InputError(f"The run in {run.folder.path} kept its best weights by the other direction. Start it anew.")
     return run, progress

@@ -15,6 +15,7 @@ from rampup.engine.identity import identity_of
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
 from rampup.engine.storage import load_weights, save_weights
 from rampup.engine.training import periods, stopping
+from rampup.engine.training.averaging import update_average
 from rampup.engine.training.checkpoints import Checkpointer
 from rampup.engine.training.loop import Ending, Hook, Stretch, Training, train
 from rampup.engine.training.progress import Progress
@@ -69,6 +70,7 @@ def _hooks(run: RunContext, recipe: Recipe, signals: Sequence[int], checkpointer
         partial(warn_of_stragglers, StragglerWatch(run.gather)),
         periods.raise_first_loss,
         stopping.on_divergence,
+        update_average,
         validate,
         stopping.on_a_doubtful_direction,
         warn_of_the_curve,
@@ -127,7 +129,7 @@ def _begin(run: RunContext, backend: Backend) -> tuple[RunContext, Progress]:
 
 def _save_model(run: RunContext, backend: Backend, progress: Progress, ending: Ending) -> None:
     if run.spec.score != "valid" and (progress.best_weights or ending in _COMPLETE):
-        weights = backend.state.on_host(progress.best_weights or backend.state.weights())
+        weights = backend.state.on_host(progress.best_weights or progress.average or backend.state.weights())
         if run.world.rank == 0:
             save_weights(run.folder.model, weights)
 

@@ -27,10 +27,12 @@ def require_nodes(nodes: int) -> None:
         )
 
 
-def run_step(folder: RunFolder, nodes: int, devices: int) -> None:
+def run_step(folder: RunFolder, nodes: int, devices: int, first_node: int | None = None) -> None:
     """Runs the folder's spec, and raises the first failure, if any."""
     folder.clear_ranks()
     counts = [f"--nodes={nodes}", f"--ntasks={nodes * devices}", f"--ntasks-per-node={devices}"]
+    if first_node is not None:
+        counts.append(f"--relative={first_node}")
     if cores := number("SLURM_CPUS_PER_TASK"):  # srun does not inherit it. Fewer tasks than allocated get more each.
         counts.append(f"--cpus-per-task={max(1, cores * (number('SLURM_NTASKS_PER_NODE') or 1) // devices)}")
     python = shlex.split(os.environ.get(PYTHON_VARIABLE, "")) or [sys.executable]

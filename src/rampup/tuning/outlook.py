@@ -1,0 +1,128 @@
+"""What the two models make of the space: how soon each recipe reaches the bar, and which trial would teach the most."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+from rampup.tuning.quality_model import QualityModel
+from rampup.tuning.space import FIRST_SWITCH, LENGTH, OPTIMIZER, Points, Space
+from rampup.tuning.time_model import TimeModel
+
+Mask = NDArray[np.bool_]
+
+# All are guesses.
+_RATES = np.arange(-8, 8.1, 2 / 3)
+_CONTENDERS, _WORTH_A_TRIAL, _SWITCHED = 160, 50, 12
+_HOPE = 1.5  # standard deviations, by which a contender may be better than expected
+_FINAL_LENGTHS = np.arange(-1, 2.01, 0.125)
+_OUTCOMES = ndtri((np.arange(21) + 0.5) / 21)  # equally likely results of a trial, in standard deviations
+
+
+class Outlook:
+    """Holds `points`, each at the length at which it is expected to reach the bar, and their `merits`.
+
+    A merit is minus the binary logarithm of that run's seconds.
+
+    Args:
+        is_allowed: Says which points no failure has ruled out.
+        tried: The points of the trials so far.
+    """
+
+    def __init__(
+        self, space: Space, quality: QualityModel, time: TimeModel, is_allowed: Callable[[Points], Mask], tried: Points
+    ) -> None:
+        self._space, self.quality, self.time = space, quality, time
+        switches = [each.expected_gain / each.slowdown > 1 for each in space.switches]
+        self.points, self.merits = np.zeros((0, FIRST_SWITCH + len(switches))), np.zeros(0)
+        self._is_allowed = is_allowed
+        self._add(tried)
+        self._add(self._grid(self.best[FIRST_SWITCH:] if len(self.points) else switches))
+        for _ in range(2):
+            self._add(self._switched(self.points[np.argsort(-self.merits, kind="stable")[:_SWITCHED]]))
+
+    @property
+    def best(self) -> Points:
+        best: Points = self.points[self.merits.argmax()]
+        return best
+
+    def best_with(self, optimizer: int) -> Points | None:
+        chosen = np.flatnonzero(self.points[:, OPTIMIZER] == optimizer)
+        return self.points[chosen[self.merits[chosen].argmax()]] if len(chosen) else None
+
+    def at_the_bar(self, points: Points) -> tuple[Points, Points]:
+        """Gives the points at the lengths that reach the bar, and their merits. A shortfall counts as more length."""
+        for _ in range(4):
+            points = self._space.at_lengths(points, points[:, LENGTH] - 0.8 * self.quality.mean(points))
+        return points, np.minimum(0, self.quality.mean(points)) - np.log2(self.time.seconds(points))
+
+    def most_telling(
+        self, seconds_to_beat: float, free_seconds: float, most_seconds: float, shortest: float
+    ) -> tuple[Points, float] | None:
+        """Finds the trial that is expected to raise the best merit most for its cost, and by how much.
+
+        That is the knowledge gradient (Frazier, Powell and Dayanik 2009).
+
+        Args:
+            seconds_to_beat: A recipe that takes longer is worth nothing.
+            free_seconds: That the round takes in any case.
+            most_seconds: That a trial may cost.
+            shortest: The doublings by which a trial may be shorter than it takes to reach the bar.
+        """
+        longer = self._space.at_lengths(self.points, self.points[:, LENGTH] + 1)
+        gain_by_lead = np.log2(self.time.seconds(longer) / self.time.seconds(self.points)).clip(0.3, 1)
+        hopes = self.merits + _HOPE * gain_by_lead * self.quality.deviation(self.points)
+        chosen = np.unique([self.merits.argmax(), *np.argsort(-hopes, kind="stable")[:_CONTENDERS]])
+        first = np.vstack([self.best, self.points[np.argsort(-hopes, kind="stable")[:_WORTH_A_TRIAL]]])
+        trials = np.vstack(
+            [self._space.at_lengths(first, first[:, LENGTH] - less) for less in (0, shortest / 2, shortest)]
+        )
+        trials = trials[self.time.cost(trials) <= most_seconds]
+        if not len(trials):
+            return None
+
+        spread = np.hypot(self.quality.deviation(trials), self.quality.trial_noise(trials))
+        moves = self.quality.covariance(trials, self.points[chosen]) * gain_by_lead[chosen] / spread[:, None]
+        floor = -math.log2(seconds_to_beat)
+        after = (self.merits[chosen] + _OUTCOMES[:, None, None] * moves).max(axis=2).clip(min=floor).mean(axis=0)
+        gains = after - max(floor, self.merits.max())
+        pick = (gains / np.maximum(free_seconds, self.time.cost(trials))).argmax()
+        return trials[pick], float(gains.max())
+
+    def safe(self, points: Points, caution: float, noises: float) -> Points:
+        """Gives the points at each length that is ahead by `caution` standard deviations and so many seed noises.
+
+        The quickest comes first.
+        """
+        points = self.at_the_bar(points[self._is_allowed(points)])[0]
+        runs = np.vstack([self._space.at_lengths(points, points[:, LENGTH] + change) for change in _FINAL_LENGTHS])
+        runs = runs[self.quality.mean(runs) >= caution * self.quality.deviation(runs) + noises * self.quality.noise]
+        return runs[np.argsort(self.time.seconds(runs), kind="stable")]
+
+    def leaders(self) -> Points:
+        return self.points[np.argsort(-self.merits, kind="stable")[:_WORTH_A_TRIAL]]
+
+    def _add(self, points: Points) -> None:
+        known = {kind_of(point) for point in self.points}
+        fresh = {kind: point for point in points[self._is_allowed(points)] if (kind := kind_of(point)) not in known}
+        if fresh:
+            points, merits = self.at_the_bar(np.array(list(fresh.values())))
+            self.points, self.merits = np.vstack([self.points, points]), np.append(self.merits, merits)
+
+    def _grid(self, switches: Sequence[float] | Points) -> Points:
+        settings = itertools.product(range(len(self._space.optimizers)), range(len(self._space.sizes)), _RATES)
+        return np.array([[*each, -2, *switches] for each in settings], float)
+
+    def _switched(self, points: Points) -> Points:
+        """Gives each point with each one of its switches turned."""
+        turns = np.eye(points.shape[1], dtype=bool)[FIRST_SWITCH:]
+        return np.where(turns[:, None], 1 - points, points).reshape(-1, points.shape[1])
+
+
+def kind_of(point: Points) -> tuple[float, ...]:
+    """Gives all of a point but its length."""
+    values = point.tolist()
+    return *values[:LENGTH], *values[FIRST_SWITCH:]
