@@ -3,8 +3,8 @@
 The sizes and the recipe are those of the Keras example "Bidirectional LSTM on IMDB". `--data` is a folder with
 SST-2's `stsa.binary.train`, `.dev` and `.test`.
 
-Quality is the AUC, since accuracy on 1,821 test sentences has a sampling error of a whole point. The margin of 0.015 is
-wide because the 872 validation sentences pick the checkpoint only roughly.
+Quality is the AUC, since accuracy on 1,821 test sentences has a sampling error of a whole point. The margin of 0.025 is
+three times the noise between seeds, which is large because 872 validation sentences pick the checkpoint only roughly.
 """
 
 from pathlib import Path
@@ -82,6 +82,6 @@ def workload(data: Path):
         collate=collate,
         loss=loss,
         metrics=metrics,
-        margin=0.015,
+        margin=0.025,
         recipe=rampup.Recipe(optimizer="adam", lr=0.001, batch_size=32, epochs=2),
     )

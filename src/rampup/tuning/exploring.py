@@ -27,6 +27,7 @@ _MEMORY_SHARE = 0.5  # of the machine's, that trials side by side may take on a 
 
 @dataclass
 class Explored:
+    bar: float
     winner: Recipe | None = None
     probes: list[Measurement] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
@@ -40,7 +41,7 @@ class Explorer:
         self._request, self._trials, self._runner, self._prototype = request, trials, runner, prototype
         self._workload, self._say = prototype.workload, runner.say
         self._aim = aim_at_prototype(prototype) if request.target is None else aim_at_target(prototype, request.target)
-        self._found = Explored()
+        self._found = Explored(self._workload.direction * self._aim.bar.quality)
 
     def run(self) -> Explored:
         """Probes and searches. If other work disturbed the probes and then ended, it does both once more."""
@@ -81,8 +82,7 @@ class Explorer:
         request, workload, prototype, aim = self._request, self._workload, self._prototype, self._aim
         slots = self._slots(speeds)
         beside = f", with {len(slots)} trials side by side" if slots else ""
-        bar = score(workload.direction * aim.bar.quality)
-        self._say(f"\nSearch for a validation {workload.quality_measure} of {bar}{beside}")
+        self._say(f"\nSearch for a validation {workload.quality_measure} of {score(self._found.bar)}{beside}")
         space = Space(workload, prototype.recipe, speeds, aim.samples, prototype.evaluation_seconds)
         has_target = request.target is not None
         search = Search(

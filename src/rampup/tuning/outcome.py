@@ -69,6 +69,7 @@ class Outcome(Stored):
     prototype: Recipe
     winner: Recipe | None = None
     reference: list[Trial] = []  # on the clock of the confirmation
+    bar: float | None = None  # the validation quality that the search aimed at
     search: list[Trial] = []
     search_method: int = 1  # A search by an earlier one cannot be replayed, so a resume keeps its winner.
     contributions: list[Contribution] = []

@@ -119,6 +119,7 @@ class _Scaling:
             return earlier.winner
         explored = Explorer(self._request, self._trials, self._runner, self._prototype).run()
         self._found |= {"probes": explored.probes, "search": explored.trials, "contributions": explored.contributions}
+        self._found["bar"] = explored.bar
         self._out_of_time = explored.out_of_time
         self._warn([summary.PROBES_DISTURBED] if explored.disturbed else [])
         return explored.winner
