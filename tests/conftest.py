@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -92,10 +93,14 @@ def launcher(tmp_path_factory):
 
 @pytest.fixture
 def shared_launcher(launcher, monkeypatch):
-    """Has rampup's functions use it too."""
-    monkeypatch.setattr(
-        "rampup.launch.executor.LocalLauncher", lambda: SimpleNamespace(run=launcher.run, close=lambda: None)
-    )
+    """Has rampup's functions use it too. It does one run at a time, so trials side by side take turns."""
+    turn = threading.Lock()
+
+    def run(*words):
+        with turn:
+            launcher.run(*words)
+
+    monkeypatch.setattr("rampup.launch.executor.LocalLauncher", lambda: SimpleNamespace(run=run, close=lambda: None))
 
 
 def reference(name):

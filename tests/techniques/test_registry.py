@@ -26,7 +26,7 @@ def for_torch(groups, recipe):
 
 
 technique = rampup.OptimizerTechnique(
-    title="Sign descent", for_torch=for_torch, start_from=lambda recipe, prototype: recipe.replace(optimizer="sign")
+    title="Sign descent", for_torch=for_torch, start_from=lambda recipe, workload: recipe.replace(optimizer="sign")
 )
 """
 

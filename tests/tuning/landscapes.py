@@ -8,6 +8,7 @@ import numpy as np
 
 from rampup import Recipe
 from rampup.runs.results import Description, Evaluation, Machine, Measurement, Result
+from rampup.tuning.aim import Aim
 from rampup.tuning.clock import Run
 from rampup.tuning.load import Load
 from rampup.tuning.probe import Speeds
@@ -34,6 +35,8 @@ class Landscape:
     error: float = 0.03
     noise: float = 0.001
     seed: int = 0
+    ceiling: float = 1
+    crashes: object = lambda recipe: False
 
     @classmethod
     def drawn(cls, seed):
@@ -64,7 +67,7 @@ class Landscape:
         useful /= (1 + recipe.batch_size / self.critical_batch) * (1 + 30 / steps)
         useful /= 2 ** (0.3 * off**2 if off > 0 else math.hypot(off, 2) - 2)
         useful *= 0.8 if recipe.weight_decay else 1
-        return max(0.1, BAR + self.error * (1 - useful**-self.exponent))
+        return min(self.ceiling, max(0.1, BAR + self.error * (1 - useful**-self.exponent)))
 
     def best_seconds(self):
         times = [math.inf]
@@ -75,6 +78,8 @@ class Landscape:
         return min(times)
 
     def train(self, recipe, seed, slots):
+        if self.crashes(recipe):
+            return Result(status="failed", message="It crashed.", recipe=recipe)
         quality, seconds = self.quality(recipe), self.seconds(recipe) * slots**0.4
         noisy = (quality or 0) + np.random.default_rng([self.seed, seed]).normal(0, self.noise)
         point = Evaluation(step=1, samples=1, seconds=seconds, quality=noisy, train_loss=0, metrics={})
@@ -89,7 +94,8 @@ class Landscape:
         speeds = Speeds([self._measurement(size) for size in SIZES])
         gap = self.error * (4**self.exponent - 1)
         space = Space(workload, prototype, speeds, prototype.epochs * ROWS, evaluation_seconds=0)
-        search, spent = Search(Problem(space, Bar(bar, gap, self.noise), 1, 60, range(100), slots)), 0
+        aim = Aim(Bar(bar, gap, self.noise), space.samples, 60, lower_bar=Bar(bar - 0.004, gap, self.noise))
+        search, spent = Search(Problem(space, aim, 1, range(100), slots)), 0
         while candidates := search.ask(seconds - spent):
             results = [self.train(each.recipe, each.seed, slots) for each in candidates]
             took = LOADING_SECONDS + max(each.seconds for each in results)

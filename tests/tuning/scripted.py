@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from rampup import Recipe
+from rampup import Recipe, RunError
+from rampup.launch.slots import Slot
 from rampup.runs.folder import RunFolder
 from rampup.runs.identity import Identity
 from rampup.runs.results import Description, Evaluation, Machine, Measurement, Probe, Result
@@ -21,10 +22,14 @@ START_UP_SECONDS = 0.2
 SLOWDOWN = 20  # of two threads that wait for each other on busy cores
 
 
-def quality(recipe, seed, done):
-    """Saturates with samples, which count for less in a large batch. Seeds differ a little."""
+def true_quality(recipe, done=1):
+    """Saturates with samples, which count for less in a large batch."""
     useful = done * recipe.epochs / (1 + recipe.batch_size / 8192)
-    return 0.92 - 0.04 / useful + 0.0003 * math.sin(seed)
+    return 0.92 - 0.04 / useful
+
+
+def quality(recipe, seed, split, done):
+    return true_quality(recipe, done) + 0.0003 * math.sin(seed)
 
 
 @dataclass
@@ -35,6 +40,8 @@ class Scripted:
     busy: object = lambda now: False
     drift: object = lambda now: 1  # a slowdown that the cores do not show
     trouble: object = lambda stage, spec: None
+    quality: object = quality
+    slots: int = 1
     prototype: Recipe = PROTOTYPE
     code: str = "first"
     seconds_a_sample: float = 2.5e-7
@@ -45,6 +52,8 @@ class Scripted:
     waited: float = 0
     ran: list = field(default_factory=list)  # stages and specs
     said: list = field(default_factory=list)
+    shown: list = field(default_factory=list)  # statuses
+    is_a_rank = False
 
     def install(self, monkeypatch):
         clock = SimpleNamespace(perf_counter=lambda: self.now, sleep=self._sleep)
@@ -52,6 +61,8 @@ class Scripted:
             monkeypatch.setattr(f"rampup.tuning.{module}.time", clock)
         monkeypatch.setattr("rampup.tuning.trials.Meter", lambda: _Meter(self))
         monkeypatch.setattr("rampup.tuning.patience.has_room", self._has_room)
+        slots = [Slot(number) for number in range(self.slots)] if self.slots > 1 else []
+        monkeypatch.setattr("rampup.tuning.exploring.slots_for", lambda **room: slots)
         monkeypatch.setattr("os.fsync", lambda handle: None)
         return self
 
@@ -67,6 +78,22 @@ class Scripted:
 
     def say(self, text):
         self.said.append(text)
+
+    def show_status(self, text):
+        self.shown.append(text)
+
+    def run_side_by_side(self, labels, slots):
+        began, ends, ended_well = self.now, [], []
+        for folder, label in labels.items():
+            self.now = began
+            try:
+                self.run(folder, label)
+                ended_well.append(True)
+            except RunError:
+                ended_well.append(False)
+            ends.append(self.now)
+        self.now = max(ends)
+        return ended_well
 
     def run(self, folder, label):
         spec, stage = RunSpec.read(folder.spec), folder.path.name.split("-")[0]
@@ -131,23 +158,26 @@ class Scripted:
 
     def _train(self, folder, spec, recipe, identity):
         total, meetings, seconds, curve, events = round(recipe.epochs * ROWS), 48, 0, [], []
+        score = math.nan
         for meeting in range(1, meetings + 1):
             samples, took = total * meeting // meetings, self._work(recipe, total / meetings)
             seconds += took
             at = {"step": meeting * 10, "samples": samples, "seconds": seconds}
             events.append({"event": "train", **at, "samples_per_second": total / meetings / took})
             if meeting % 6 == 0:
-                score = quality(recipe, spec.seed, meeting / meetings)
+                score = self.quality(recipe, spec.seed, "valid", meeting / meetings)
                 curve.append(Evaluation(**at, quality=score, train_loss=0, metrics={"accuracy": score}))
             if meeting < meetings and seconds > (spec.max_seconds or math.inf):
                 break
         folder.events.write_text("".join(json.dumps(event) + "\n" for event in events))
-        shifts = {"valid": 0} | ({} if spec.score == "valid" else {"test": self.test_shift})
+        metrics = {"valid": {"accuracy": score}}
+        if spec.score == "test":
+            metrics["test"] = {"accuracy": self.quality(recipe, spec.seed, "test", 1) + self.test_shift}
         completed = meeting == meetings
         return Result(
             identity=identity,
             status="completed" if completed else "out_of_time",
-            metrics={split: {"accuracy": score + shift} for split, shift in shifts.items()} if completed else {},
+            metrics=metrics if completed else {},
             quality_measure="accuracy",
             seconds=seconds,
             samples=samples,

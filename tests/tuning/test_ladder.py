@@ -5,7 +5,7 @@ from rampup.runs.results import Description, Machine
 from rampup.tuning.ladder import plan_rungs
 
 MACHINE = Machine.model_construct(gpus=0, precisions=["fp32", "bf16"])
-WORKLOAD = Description.model_construct(machine=MACHINE, tunable=["fused", "sparse"])
+WORKLOAD = Description.model_construct(machine=MACHINE, tunable=["fused", "sparse"], rows={"train": 1000})
 START = Recipe(optimizer="sgd", lr=0.01, batch_size=64)
 
 
@@ -23,7 +23,8 @@ def test_each_rung_adds_one_technique():
         "Fused optimizer": {"fused": ("optimizer",)},
         "Memory kept between steps": {"fused": ("optimizer", "allocator")},
         "Faster embedding look-ups": {"fused": ("optimizer", "allocator", "lookups")},
-        "Faster dropout": {"fused": True},
+        "Faster dropout": {"fused": ("optimizer", "allocator", "lookups", "dropout")},
+        "Flushed denormals": {"fused": True},
         "4 devices": {"devices": 4},
     }
 

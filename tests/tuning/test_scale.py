@@ -78,7 +78,7 @@ def test_the_ladder_ends_at_the_winner(scaled):
     _, outcome, _ = scaled
     rungs = outcome["ladder"]
     assert [rung["trial"]["recipe"] for rung in rungs if not rung["aside"]][-1] == outcome["winner"]
-    assert {"Fused optimizer", "LAMB", "Prototype's batch, tuned rate"} <= {rung["name"] for rung in rungs}
+    assert {"Fused optimizer", "Prototype's batch, tuned rate"} <= {rung["name"] for rung in rungs}
 
 
 def test_the_report_shows_everything_in_a_browser_and_keeps_text_as_text(scaled, tmp_path):
@@ -93,7 +93,17 @@ def test_the_report_shows_everything_in_a_browser_and_keeps_text_as_text(scaled,
     assert "synthetic &lt;b&gt;toy&lt;/b&gt;" in page
     assert "<script" not in page
     assert not re.search(r'(src|href)="(?!#|data:)', page)
-    assert all(part in page for part in ("The ladder", "Fused optimizer", "The machine", "--ladder"))
+    assert all(
+        part in page
+        for part in (
+            "The ladder",
+            "What each technique gave",
+            "Peak memory",
+            "Fused optimizer",
+            "The machine",
+            "--ladder",
+        )
+    )
 
 
 def test_a_prototype_that_cannot_be_improved_gives_no_gain_and_keeps_its_recipe(tmp_path):

@@ -1,6 +1,8 @@
 """From a caller's arguments to a run spec, with every mistake that can be found without loading the workload."""
 
+import ast
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from rampup.disk import expanded
 from rampup.errors import InputError, silenced
 from rampup.recipe import Recipe
 from rampup.recipe.file import is_format_1, read_settings
-from rampup.recipe.recipe import checked_settings
+from rampup.recipe.recipe import SHARED_NAMES, checked_settings
 from rampup.report.live import Display
 from rampup.runs.folder import RunFolder
 from rampup.runs.spec import OBJECT, RunSpec, split_reference
@@ -37,7 +39,8 @@ def build_spec(
         raise InputError(f"seed={seed!r} must be a whole number from 0 to {2**31 - 1}.")
     if auto_batch := changes.get("batch_size") == "auto":
         changes = {key: value for key, value in changes.items() if key != "batch_size"}
-    settings = checked_settings({key: value for key, value in changes.items() if _is_setting(key, value)})
+    name = _workload_name(workload)
+    settings = checked_settings({key: value for key, value in changes.items() if _is_setting(key, value, name)})
     try:
         options = to_jsonable_python({key: value for key, value in changes.items() if key not in settings})
     except PydanticSerializationError as error:
@@ -46,7 +49,7 @@ def build_spec(
         raise InputError(f"--init-from {init_from} has no model.safetensors. Give the folder of a finished run.")
     chosen = _recipe_choice(recipe)
     return RunSpec(
-        workload=_workload_name(workload),
+        workload=name,
         data=None if data is None else locate(data, Display(quiet=World.launched().rank > 0)),
         options=hidden("options", options),
         recipe=chosen,
@@ -59,10 +62,21 @@ def build_spec(
     )
 
 
-def _is_setting(key: str, value: Any) -> bool:
+def _is_setting(key: str, value: Any, workload: str) -> bool:
     """Many models have a switch named `batch_norm`. Yes or no is for the model, and synced or local for the recipe."""
     is_switch = key == "batch_norm" and str(value).lower() in ("true", "false", "yes", "no", "on", "off", "0", "1")
-    return key in Recipe.model_fields and not is_switch
+    is_parameter = key in SHARED_NAMES and key in _parameters_of(workload)
+    return key in Recipe.model_fields and not (is_switch or is_parameter)
+
+
+def _parameters_of(workload: str) -> list[str]:
+    """Reads them from the workload's file, which only a rank may run. A fault in the file is for that rank to name."""
+    file, name = split_reference(workload)
+    with suppress(OSError, SyntaxError, ValueError):
+        for statement in ast.parse(file.read_bytes()).body if file else ():
+            if isinstance(statement, ast.FunctionDef) and statement.name == name:
+                return [each.arg for each in (*statement.args.args, *statement.args.kwonlyargs)]
+    return []
 
 
 def _workload_name(workload: Workload | PathLike) -> str:

@@ -15,6 +15,7 @@ from rampup.errors import InputError, unknown
 from rampup.extras import require_extras
 from rampup.faults.exceptions import blaming_the_workload
 from rampup.recipe import Recipe
+from rampup.recipe.recipe import SHARED_NAMES
 from rampup.runs.modules import is_local
 from rampup.runs.spec import RunSpec, split_reference
 from rampup.secrets import revealed
@@ -44,6 +45,7 @@ def load_workload(spec: RunSpec, given: Workload | None = None) -> Loaded:
         if callable(found):
             parameters = inspect.signature(found).parameters.values()
             defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+            _require_one_meaning(spec, [each.name for each in parameters])
             arguments = _arguments(found, options, spec.workload)
             found = found(**arguments)
         elif options and isinstance(found, Workload):
@@ -54,6 +56,16 @@ def load_workload(spec: RunSpec, given: Workload | None = None) -> Loaded:
         raise InputError(f"{spec.workload} gives a {type(found).__name__}. It must give a rampup.Workload.")
     modules = _modules_beside(file, sys.modules.keys() - imported_before) if file else {}
     return Loaded(found, file, modules, arguments, defaults)
+
+
+def _require_one_meaning(spec: RunSpec, parameters: list[str]) -> None:
+    """The command saw the parameters only if the file defines the function itself."""
+    for name in SHARED_NAMES:
+        if name in spec.settings and name in parameters:
+            raise InputError(
+                f"{name} is both a recipe key and a parameter of the workload. For the recipe's, use a recipe file. "
+                "For the workload's, rename the parameter, or define the function in the file that you name."
+            )
 
 
 def _with_secrets(options: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,9 @@ FusedPart = Literal["optimizer", "allocator", "lookups", "dropout", "denormals",
 
 OPTIMIZER_PREFIX = "optimizer."  # of the name of an optimizer's entry point
 
+# Workloads often have an option of such a name. Where the workload's function has that parameter, `--set` means it.
+SHARED_NAMES = ("steps", "cooldown", "average", "resident", "channels_last", "group_by_length")
+
 
 @cache
 def registered_techniques() -> EntryPoints:

@@ -40,7 +40,8 @@ def draw_charts(outcome: Outcome) -> dict[str, str]:
     with matplotlib.rc_context(STYLE):
         if any(trial.curve for trial in outcome.reference + outcome.confirmation):
             figures["quality"] = _quality(outcome)
-        if measured := [each for each in outcome.probes if each.status == "completed"]:
+        measured = [each for each in outcome.probes if each.status == "completed"]
+        if len({each.settings["batch_size"] for each in measured}) > 1:
             figures["batch"] = _by_batch(measured, outcome.profiles["prototype"], outcome.prototype.batch_size)
         if profiled := {side: each for side, each in outcome.profiles.items() if each.profile}:
             figures["step"] = _step(profiled)
@@ -82,7 +83,8 @@ def _by_batch(measurements: Sequence[Measurement], prototype: Measurement, proto
     for each in measurements:
         others = {key: value for key, value in each.settings.items() if key != "batch_size"}
         series.setdefault(settings_text(others), {})[each.settings["batch_size"]] = each
-    lines = [(name, sorted(points.items()), PALETTE[n % 5]) for n, (name, points) in enumerate(series.items())]
+    swept = {name: points for name, points in series.items() if len(points) > 1}
+    lines = [(name, sorted(points.items()), PALETTE[n % 5]) for n, (name, points) in enumerate(swept.items())]
     for name, points, colour in [("prototype", [(prototype_batch, prototype)], PROTOTYPE), *lines]:
         sizes = [size for size, _ in points]
         speed.plot(sizes, [each.samples_per_second for _, each in points], "o-", color=colour, markersize=4, label=name)

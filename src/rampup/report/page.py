@@ -10,7 +10,7 @@ from rampup.tuning.outcome import Outcome
 
 def render(outcome: Outcome) -> str:
     charts = {name: Markup(svg) for name, svg in draw_charts(outcome).items()}
-    return template("scale.html").render(charts=charts, **dict(outcome))
+    return template("scale.html").render(charts=charts, is_confirmed=outcome.is_confirmed, **dict(outcome))
 
 
 def template(name: str) -> Template:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Aim:
     bar: Bar
     samples: float
     seconds: float
+    lower_bar: Bar | None = None  # for where no recipe surely reaches the other
 
 
 def aim_at_prototype(prototype: Prototype) -> Aim:
@@ -37,7 +38,8 @@ def aim_at_prototype(prototype: Prototype) -> Aim:
     gap = direction * (quality - statistics.fmean(_quality_after(run, samples / 4) for run in runs))
     gap = max(gap if math.isfinite(gap) else _guessed_gap(prototype, quality), 3 * noise, margin / 2)
     bar = Bar(direction * quality, gap, max(noise, min(_LEAST_NOISE * margin, gap / _NOISES_IN_A_GAP)))
-    return Aim(bar, samples, statistics.median(point.seconds for point in reached))
+    lower_bar = replace(bar, quality=direction * mean - margin / 2)
+    return Aim(bar, samples, statistics.median(point.seconds for point in reached), lower_bar)
 
 
 def aim_at_target(prototype: Prototype, target: float) -> Aim:

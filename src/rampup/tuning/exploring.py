@@ -84,15 +84,11 @@ class Explorer:
         beside = f", with {len(slots)} trials side by side" if slots else ""
         self._say(f"\nSearch for a validation {workload.quality_measure} of {score(self._found.bar)}{beside}")
         space = Space(workload, prototype.recipe, speeds, aim.samples, prototype.evaluation_seconds)
-        has_target = request.target is not None
-        search = Search(
-            Problem(
-                space, aim.bar, workload.direction, aim.seconds, request.search_seeds, max(1, len(slots)), has_target
-            )
-        )
+        search = Search(Problem(space, aim, workload.direction, request.search_seeds, max(1, len(slots))))
         self._run_rounds(search, slots, self._allowance(speeds))
 
         found, winner = self._found, search.winner()
+        found.bar = workload.direction * search.bar.quality
         found.winner = winner or found.winner
         found.trials += [Trial.of(run.result) for run in search.runs]
         found.contributions = [
@@ -107,7 +103,10 @@ class Explorer:
             best = search.best()
             cost = None if best is None else float(search.outlook.time.cost(best[None])[0])
             seconds_left = allowance.seconds_left(cost)
-            candidates = search.ask(seconds_left)
+            bar, candidates = search.bar, search.ask(seconds_left)
+            if search.bar != bar:
+                lowered = score(self._workload.direction * search.bar.quality)
+                self._say(f"  No recipe surely reaches that, so the search aims at {lowered}, which the margin allows.")
             if not candidates:
                 break
             gain = None if best is None else self._aim.seconds / float(search.outlook.time.seconds(best[None])[0])

@@ -42,6 +42,7 @@ class _Quick:
         rows = self._workload.rows["train"]
         self._samples = min(in_epochs(prototype, rows).epochs * rows, self._workload.steps * prototype.batch_size)
         self._profile = self._measured("reference", prototype, "Timing the prototype", profile=True)
+        self._profiles = {"prototype": self._profile}
         exact = [each for each in all_techniques() if each.keeps_mathematics]
         deadline = min(_PROBING_SECONDS, request.budget_seconds / 2)
         seed = request.trainable.seed
@@ -68,6 +69,7 @@ class _Quick:
         differences = self._differences(winner)
         sentence = summary.of_quick(speedup, self._steps)
         verdict: Verdict = "same_result" if speedup.is_shown else "no_gain"
+        self._profiles["winner"] = self._measured("confirm", winner, "Timing the winner", profile=True)
         return self._outcome(verdict, sentence, winner=winner, speedup=speedup, differences=differences)
 
     def _fastest_settings(self) -> Settings:
@@ -149,7 +151,7 @@ class _Quick:
             prototype=self._prototype,
             probes=speeds.everything,
             contributions=list(probed_contributions(speeds, self._prototype, found.get("winner"))),
-            profiles={"prototype": self._profile},
+            profiles=self._profiles,
             name=self._request.trainable.name,
             workload=self._workload,
             command=self._request.command,

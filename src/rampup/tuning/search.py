@@ -12,9 +12,10 @@ import numpy as np
 
 from rampup.recipe import Recipe
 from rampup.techniques.technique import Technique
+from rampup.tuning.aim import Aim
 from rampup.tuning.clock import Run
 from rampup.tuning.outlook import Mask, Outlook, kind_of
-from rampup.tuning.quality_model import Bar, QualityModel
+from rampup.tuning.quality_model import QualityModel
 from rampup.tuning.space import BATCH, FIRST_SWITCH, LENGTH, OPTIMIZER, RATE, Points, Space
 from rampup.tuning.summary import trial_label
 from rampup.tuning.time_model import TimeModel
@@ -29,25 +30,25 @@ _SHORTEST = 2  # doublings that the first trials fall short of the bar by. It sh
 _CAUTION = 1  # standard deviations of the model's doubt, by which the winner is ahead of the bar
 _CHECKS, _NEARBY = 2, 0.6  # So many of the winner's own trials lie within so many doublings of its length.
 _CHECKING_ROUNDS, _MOST_FOR_CHECKING = 2, 0.4  # The second is a share of the search's time.
+_BEFORE_LOWERING = 0.5  # of the search's time
 _CLOCK_SLACK, _SLACK_SECONDS = 3, 10  # of a trial's time limit over its expected cost
 
 
 @dataclass(frozen=True)
 class Problem:
     space: Space
-    bar: Bar
+    aim: Aim
     direction: int
-    seconds: float  # that the prototype needs for the bar
     seeds: Sequence[int]
     slots: int = 1
-    hard_bar: bool = False  # No margin lies below the bar, so the winner must clear it by its seed noise.
 
 
 class Search:
     """First it tries the techniques' own recipes, then whatever would teach the most, and last it checks the best."""
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._space = problem, problem.space
+        self._problem, self._space, self._aim = problem, problem.space, problem.aim
+        self.bar = problem.aim.bar
         self.points = np.zeros((0, FIRST_SWITCH + len(self._space.switches)))
         self.runs: list[Run] = []
         self.failures: dict[str, str] = {}  # by the technique's title
@@ -63,7 +64,11 @@ class Search:
         self._whole_seconds = self._spent_seconds + seconds_left
         self._asked = []
         if len(self.outlook.points) and len(self.runs) < _MOST_TRIALS:
+            if self._spent_seconds > _BEFORE_LOWERING * self._whole_seconds:
+                self._lower_the_bar_if_out_of_reach()
             self._asked = self._to_explore(seconds_left) if self._exploring else []
+            if not self._asked and self._lower_the_bar_if_out_of_reach():
+                self._asked = self._to_explore(seconds_left)
             self._exploring = bool(self._asked)
             self._asked = self._asked or self._to_check(seconds_left)
         return [self._candidate(point, len(self.runs) + number) for number, point in enumerate(self._asked)]
@@ -95,6 +100,18 @@ class Search:
 
     # The rounds
 
+    def _lower_the_bar_if_out_of_reach(self) -> bool:
+        """Where the prototype is at the best that the model can do, an equal recipe is never surely as good."""
+        lower_bar = self._aim.lower_bar
+        if lower_bar is None or self.bar == lower_bar or not self.runs or len(self._finalists()):
+            return False
+        self.bar, self._exploring = lower_bar, True
+        self.outlook = self._fitted()
+        return True
+
+    def _finalists(self) -> Points:
+        return self._safe(np.vstack([self.outlook.leaders(), self.points]))
+
     def _to_explore(self, seconds_left: float) -> list[Points]:
         outlook, problem = self.outlook, self._problem
         checking = _CHECKING_ROUNDS * float(outlook.time.cost(outlook.best[None])[0])
@@ -108,7 +125,7 @@ class Search:
         shortest = _SHORTEST * most_seconds / (most_seconds + self._spent_seconds) if most_seconds > 0 else 0
         while len(chosen) < problem.slots:
             free_seconds = max((float(outlook.time.cost(point[None])[0]) for point in chosen), default=0)
-            found = outlook.most_telling(problem.seconds / _WORTH_A_CHANGE, free_seconds, most_seconds, shortest)
+            found = outlook.most_telling(self._aim.seconds / _WORTH_A_CHANGE, free_seconds, most_seconds, shortest)
             self.ran_out |= found is None and not chosen
             if found is None or (not chosen and found[1] < _WORTH_KNOWING and len(self.runs) >= _LEAST_TRIALS):
                 break
@@ -129,8 +146,8 @@ class Search:
     def _to_check(self, seconds_left: float) -> list[Points]:
         """The quickest of many trials was probably lucky, and most were short. So it runs in full, on more seeds."""
         outlook = self.outlook
-        safe = self._safe(np.vstack([outlook.leaders(), self.points]))
-        if not len(safe) and outlook.merits.max() < -math.log2(self._problem.seconds / _WORTH_A_CHANGE):
+        safe = self._finalists()
+        if not len(safe) and outlook.merits.max() < -math.log2(self._aim.seconds / _WORTH_A_CHANGE):
             return []
         finalist = safe[0] if len(safe) else outlook.best
         limit = _WORTH_A_CHANGE * outlook.time.seconds(finalist[None])[0]
@@ -153,7 +170,7 @@ class Search:
     def _fitted(self) -> Outlook:
         space, qualities = self._space, self._qualities()
         is_telling = np.array([run.result.status in ("completed", "diverged") for run in self.runs], bool)
-        quality = QualityModel(space, self._problem.bar, self.points[is_telling], qualities[is_telling])
+        quality = QualityModel(space, self.bar, self.points[is_telling], qualities[is_telling])
         time = TimeModel(space, self._problem.slots, self.points, self.runs, self._overheads)
         return Outlook(space, quality, time, self._is_allowed, self.points)
 
@@ -163,8 +180,9 @@ class Search:
         return np.array([self._problem.direction * best.quality if best else -math.inf for best in bests])
 
     def _safe(self, points: Points) -> Points:
-        safe = self.outlook.safe(points, _CAUTION, noises=int(self._problem.hard_bar))
-        return safe[self.outlook.time.seconds(safe) < self._problem.seconds / _WORTH_A_CHANGE]
+        """No margin lies below a target, so there the winner must also clear the bar by its seed noise."""
+        safe = self.outlook.safe(points, _CAUTION, noises=0 if self._aim.lower_bar else 1)
+        return safe[self.outlook.time.seconds(safe) < self._aim.seconds / _WORTH_A_CHANGE]
 
     def _is_checked(self, point: Points) -> bool:
         nearby = self.points[np.isfinite(self._qualities()) & (abs(self.points[:, LENGTH] - point[LENGTH]) <= _NEARBY)]

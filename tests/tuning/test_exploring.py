@@ -1,0 +1,62 @@
+"""Rounds of trials: side by side, what the user sees meanwhile, and what the report makes of them."""
+
+import json
+
+from tuning.scripted import true_quality
+
+from rampup import RunError
+from rampup.report.page import render
+
+
+def crashing_with(optimizer):
+    def trouble(stage, spec):
+        if stage == "search" and spec.recipe["optimizer"] == optimizer:
+            raise RunError("The run failed. model.py, line 3: RuntimeError: no <such> kernel")
+
+    return trouble
+
+
+def test_trials_side_by_side_are_replayed_by_a_resume(scripted):
+    machine = scripted(slots=2)
+    first = machine.scale()
+    assert first.verdict == "kept"
+    assert sum(trial.seconds for trial in first.search) > first.seconds["search"]
+    assert machine.scale() == first
+    assert machine.stages() == ["workload"]
+
+
+def test_a_technique_that_crashes_beside_another_trial_is_named_in_the_report(scripted):
+    outcome = scripted(slots=2, trouble=crashing_with("muon")).scale()
+    assert outcome.verdict == "kept"
+    assert [trial.status for trial in outcome.search if trial.recipe.optimizer == "muon"] == ["failed"]
+    assert [each.title for each in outcome.contributions if each.basis == "failed"] == ["Muon"]
+    assert "no &lt;such&gt; kernel" in render(outcome)
+
+
+def test_the_display_shows_the_best_so_far_and_the_time_left(scripted):
+    machine = scripted()
+    machine.scale()
+    assert machine.shown[0].startswith("No recipe reaches it yet")
+    assert "times faster. The search has up to" in machine.shown[-2]
+
+
+def test_probes_and_search_take_at_most_two_runs_of_a_long_prototype(scripted):
+    outcome = scripted(seconds_a_sample=1e-5).scale()
+    assert outcome.search_seconds <= 2 * outcome.reference[0].seconds
+
+
+def test_without_a_gain_the_report_says_what_to_do_next(scripted):
+    machine = scripted(quality=lambda recipe, seed, split, done: 0.5 if recipe.cooldown else true_quality(recipe, done))
+    outcome = machine.scale()
+    assert outcome.verdict == "no_gain"
+    assert "Try --quick" in render(outcome)
+
+
+def test_a_search_that_an_earlier_method_confirmed_keeps_its_winner(scripted):
+    machine = scripted()
+    first = machine.scale(candidate={"batch_size": 1024})
+    stored = json.loads(first.model_dump_json())
+    stored |= {"search_method": 1, "search": stored["confirmation"]}
+    (machine.path / "scale.json").write_text(json.dumps(stored))
+    assert machine.scale().winner == first.winner
+    assert machine.stages() == ["workload"]

@@ -1,0 +1,52 @@
+"""`scale --quick`, with real training."""
+
+import json
+import time
+
+import pytest
+import torch
+import toys
+
+import rampup
+
+
+class SlowRows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.columns = toys.classes(64, 0)
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        time.sleep(0.0005)
+        return {name: column[index] for name, column in self.columns.items()}
+
+
+def for_hours(**changes):
+    recipe = rampup.Recipe(lr=0.01, batch_size=32, epochs=1_000_000)
+    return rampup.Workload(**vars(toys.mlp()) | {"train": SlowRows(), "recipe": recipe} | changes)
+
+
+def test_it_finds_cheaper_steps_with_the_same_result_and_never_trains_the_prototype(tmp_path):
+    outcome = rampup.scale(for_hours(), quick=True, out=tmp_path, quiet=True)
+    assert outcome["verdict"] == "same_result"
+    assert outcome["speedup"]["estimate"]
+    assert "resident: true" in (tmp_path / "recipe.yaml").read_text()
+    assert {"loss", "weight updates"} <= {each["what"] for each in outcome["differences"]}
+    assert "train" not in {json.loads(path.read_text())["kind"] for path in tmp_path.glob("trials/*/spec.json")}
+    assert "Rounding explains" in (tmp_path / "report.html").read_text()
+
+
+def test_a_setting_that_changes_the_steps_is_left_out_and_named(tmp_path):
+    def loss(model, batch):
+        """It depends on whether denormals are flushed."""
+        return toys.cross_entropy(model, batch) * (1 + (torch.tensor(1e-40) * 1 > 0))
+
+    outcome = rampup.scale(for_hours(loss=loss), quick=True, out=tmp_path, quiet=True)
+    assert not outcome["winner"]["fused"]
+    assert [each["title"] for each in outcome["contributions"] if each["basis"] == "failed"] == ["Fused kernels"]
+
+
+def test_flags_about_quality_are_refused():
+    with pytest.raises(rampup.InputError, match="--margin"):
+        rampup.scale(for_hours(), quick=True, margin="1%")
