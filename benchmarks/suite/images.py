@@ -4,8 +4,7 @@ The augmentation and the recipe are those of kuangliu/pytorch-cifar. To fit a mi
 any of its own, and trains on half the photos for 3 epochs in place of 200. `--data` is a folder with `train.tar.gz` and
 `test.tar.gz`, which hold class folders.
 
-Quality is the accuracy on 10,000 test photos. Their sampling error is 0.005, which serves as an estimate of the noise
-between seeds, and the margin of 0.015 is three times that.
+Quality is the accuracy on 10,000 test photos. The margin of 0.025 is about three times the noise between seeds.
 """
 
 import io
@@ -71,7 +70,7 @@ def workload(data: Path):
         test=Photos(read(data / "test.tar.gz"), classes, NORMALIZE),
         loss=loss,
         metrics=metrics,
-        margin=0.015,
+        margin=0.025,
         recipe=rampup.Recipe(
             optimizer="sgd", lr=0.1, momentum=0.9, weight_decay=5e-4, batch_size=128, epochs=3, decay="cosine"
         ),

@@ -180,6 +180,7 @@ class Scripted:
             metrics=metrics if completed else {},
             quality_measure="accuracy",
             seconds=seconds,
+            train_seconds=seconds,
             samples=samples,
             steps=at["step"],
             seed=spec.seed,

@@ -31,4 +31,5 @@ def test_each_rung_adds_one_technique():
 
 def test_what_applies_and_the_winner_does_without_is_a_side_step():
     rungs = plan_rungs(WORKLOAD, START, START.replace(batch_size=1024))
-    assert [rung.name for rung in rungs if rung.aside] == ["LARS", "Mixed precision", "Row-sparse tables"]
+    asides = [rung.name for rung in rungs if rung.aside]
+    assert asides == ["Muon", "SOAP", "AdamW", "LARS", "Mixed precision", "Row-sparse tables"]

@@ -53,7 +53,7 @@ def test_a_budget_that_ends_the_search_early_is_used_and_is_inconclusive(scripte
     outcome = machine.scale(budget_seconds=budget, margin="0.001%")
     assert outcome.verdict == "inconclusive"
     assert sum(outcome.seconds.values()) == pytest.approx(budget, abs=3)
-    assert "--budget" in outcome.summary
+    assert "--budget" in outcome.advice[0]
     assert machine.scale().verdict == "kept"
 
 

@@ -71,7 +71,7 @@ def test_a_recipes_own_failure_is_a_result_and_is_remembered(scripted, error, st
     machine = scripted(trouble=failing(error, "search", when=lambda spec: spec.recipe["batch_size"] > 512))
     outcome = machine.scale()
     assert outcome.verdict == "kept"
-    assert outcome.search[0].status == status
+    assert {trial.status for trial in outcome.search if trial.recipe.batch_size > 512} == {status}
     machine.scale()
     assert machine.stages() == ["workload"]
 

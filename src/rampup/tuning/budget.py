@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rampup.errors import InputError
 from rampup.tuning.clock import Run
-from rampup.tuning.probe import PROBES_SHARE
+from rampup.tuning.probe import MEASUREMENT_SECONDS, PROBES_SHARE
 from rampup.tuning.prototype import Prototype
 from rampup.tuning.timing import stretch_seconds
 from rampup.tuning.trainable import Request
@@ -19,7 +19,6 @@ _IN_HAND = 0.95  # The rest is for a round that takes longer than expected.
 _DISTURBED_FACTOR = 3  # on the real time, however little of it counts
 
 # Rough figures from searches of the built-in workloads
-MEASUREMENT_SECONDS = 1
 _SETTINGS_MEASURED = 10
 _WINNERS_SHARE = 0.25  # of the prototype's time
 _MOST_TRIALS = 40

@@ -9,11 +9,11 @@ from rampup.recipe import Recipe
 from rampup.runs.results import Measurement
 from rampup.tuning import summary
 from rampup.tuning.aim import aim_at_prototype, aim_at_target
-from rampup.tuning.budget import MEASUREMENT_SECONDS, Allowance
+from rampup.tuning.budget import Allowance
 from rampup.tuning.contributions import probed_contributions, searched_contributions
 from rampup.tuning.outcome import Contribution, Trial
 from rampup.tuning.patience import REPEATED_RUNS
-from rampup.tuning.probe import PROBES_SHARE, Prober, Speeds
+from rampup.tuning.probe import MEASUREMENT_SECONDS, PROBES_SHARE, Prober, Speeds
 from rampup.tuning.prototype import Prototype
 from rampup.tuning.search import Problem, Search
 from rampup.tuning.space import Space
@@ -121,13 +121,8 @@ class Explorer:
     def _allowance(self, speeds: Speeds) -> Allowance:
         request, trials, run_seconds = self._request, self._trials, self._prototype.seconds
         timing_seconds = stretch_seconds(run_seconds) if request.target is None else 0
-        probe_seconds = (
-            min(trials.seconds["probe"], len(speeds.everything) * MEASUREMENT_SECONDS)
-            if speeds.disturbed
-            else trials.seconds["probe"]
-        )
         return Allowance(
-            request.budget_seconds, run_seconds, timing_seconds, probe_seconds, lambda: trials.total_seconds
+            request.budget_seconds, run_seconds, timing_seconds, speeds.seconds, lambda: trials.total_seconds
         )
 
     def _slots(self, speeds: Speeds) -> list[Slot]:

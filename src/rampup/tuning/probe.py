@@ -18,6 +18,7 @@ from rampup.wording import amount, settings_text
 
 # All are guesses.
 PROBES_SHARE = 0.25  # of what the reference leaves of the budget
+MEASUREMENT_SECONDS = 1
 NEAR_PEAK = 0.65  # of the best throughput. Past that knee, a larger batch needs more samples than its speed repays.
 _FEWEST_STEPS = 48  # of the prototype's samples, since the winner needs only a part of them
 _SMALL_PART = 0.06  # of the prototype's step
@@ -35,6 +36,7 @@ class Speeds:
     gains: dict[str, float] = field(default_factory=dict)  # by which it alone shortens a run
     update_seconds: dict[str, float] = field(default_factory=dict)  # that an optimizer adds to a step
     failures: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0  # that the probes took, as far as that was their own doing
     disturbed: bool = False
     cut_short: bool = False  # by the budget
 
@@ -149,7 +151,8 @@ class Prober:
 
     def _rival_optimizers(self) -> list[tuple[Technique, Settings]]:
         """Lists the promising ones. A few steps show what each costs, and whether it runs at all."""
-        prototype, rivals = self.prototype, []
+        prototype = self.prototype
+        rivals: list[tuple[Technique, Settings]] = []
         for technique in self.techniques:
             if isinstance(technique, OptimizerTechnique) and technique.expected_gain > 1:
                 start = technique.start_from(prototype, self.workload)
@@ -186,6 +189,8 @@ class Prober:
         options: dict[str, Any] = {"ascending": ascending, "seed": self.seed, "max_seconds": self.max_seconds}
         probed = trials.probe("probe", self.prototype.replace(**spread), variants, f"Probing {label}", **options)
         found.disturbed |= probed.load.disturbed
+        usual_seconds = len(variants) * MEASUREMENT_SECONDS
+        found.seconds += min(probed.seconds, usual_seconds) if probed.load.disturbed else probed.seconds
         found.everything += probed.measurements
         failed = {settings_text(each.settings): each for each in probed.measurements if each.status != "completed"}
         for settings, each in failed.items():

@@ -151,7 +151,8 @@ class QualityModel:
 
         def place(points: Points) -> Points:
             batch = np.log2(self._space.batch_sizes(points))
-            return np.divide(np.column_stack([batch, points[:, [RATE, LENGTH]]]), _REACH, dtype=np.float64)
+            scaled: Points = np.column_stack([batch, points[:, [RATE, LENGTH]]]) / _REACH
+            return scaled
 
         distance = math.sqrt(5) * cdist(place(some), place(others))
         same_optimizer = some[:, OPTIMIZER, None] == others[:, OPTIMIZER]

@@ -151,7 +151,7 @@ class Search:
             return []
         finalist = safe[0] if len(safe) else outlook.best
         limit = _WORTH_A_CHANGE * outlook.time.seconds(finalist[None])[0]
-        if any(map(self._is_checked, safe[outlook.time.seconds(safe) <= limit])):
+        if any(map(self._is_checked, [finalist, *safe[outlook.time.seconds(safe) <= limit]])):
             return []
         for point in (finalist, outlook.best):
             if outlook.time.cost(point[None])[0] <= seconds_left:

@@ -60,6 +60,7 @@ class Candidate(NamedTuple):
 class Probed:
     measurements: list[Measurement]
     load: Load
+    seconds: float  # without failed attempts, waits and repeats
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class Trials:
         if (error := trial.finished.error) and len(measurements) < len(variants):
             failed = Measurement(settings=variants[len(measurements)], status=trial.finished.failure, message=error)
             measurements.append(failed)
-        return Probed(measurements, trial.load)
+        return Probed(measurements, trial.load, trial.finished.seconds)
 
     def train(
         self, stage: Stage, recipe: Recipe, seed: int, label: str, max_seconds: float | None = None, insist: bool = True
