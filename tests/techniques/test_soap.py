@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from rampup import Recipe
 from rampup.techniques.soap import soap
 
-RECIPE = Recipe(optimizer="soap", lr=0.01, betas=(0.9, 0.99), weight_decay=0)
+RECIPE = Recipe(optimizer="soap", lr=0.01, betas=(0.9, 0.95), weight_decay=0)
 
 
 def optimizer_for(weight):

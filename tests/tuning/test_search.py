@@ -12,7 +12,8 @@ def drawn():
 
 
 def test_each_winner_truly_reaches_the_bar_but_for_its_noise(drawn):
-    assert all(landscape.quality(search.winner()) > BAR - landscape.noise for landscape, search, _ in drawn)
+    assert all(each.quality(search.winner()) > search.bar.quality - each.noise for each, search, _ in drawn)
+    assert sum(search.bar.quality < BAR for _, search, _ in drawn) <= 1
 
 
 def test_the_winners_are_near_the_best_possible(drawn):
@@ -67,3 +68,16 @@ def test_an_optimizer_that_crashes_costs_one_trial_and_is_named():
     assert [run.result.recipe.optimizer for run in search.runs].count("muon") == 1
     assert search.failures == {"Muon": "It crashed."}
     assert search.winner()
+
+
+def test_a_switch_that_crashes_costs_one_trial_and_is_named():
+    search, _ = Landscape(crashes=lambda recipe: recipe.betas[1] != PROTOTYPE.betas[1]).search(slots=1)
+    assert [run.result.status for run in search.runs].count("failed") == 1
+    assert len(search.failures) == 1
+    assert search.winner()
+
+
+def test_no_technique_is_blamed_for_a_batch_that_crashes():
+    search, _ = Landscape(crashes=lambda recipe: recipe.batch_size > 128).search(slots=1)
+    assert search.failures == {}
+    assert search.winner().batch_size <= 128

@@ -123,12 +123,13 @@ class Confirmation:
         theirs, ours = ([run.score("test") for run in side] for side in (reference, winners))
         comparison = compare(theirs, ours, self._direction, self._prototype.margin)
         verdict: Verdict = comparison.verdict
+        disturbed = any(self._pairs[each].disturbed for each in chosen)
         if not speedup.is_worthwhile:
-            verdict = "no_gain"
+            verdict = "inconclusive" if disturbed and speedup.may_be_worthwhile else "no_gain"
         elif verdict == "kept" and not speedup.is_shown:
             verdict = "inconclusive"
         self._say(f"  With {len(winners)} seeds: {verdict}. {summary.bounds(comparison, speedup)}")
-        return Finding(verdict, speedup, comparison, disturbed=any(self._pairs[each].disturbed for each in chosen))
+        return Finding(verdict, speedup, comparison, disturbed=disturbed)
 
     def _against_target(self, target: float) -> Finding:
         winners = [run.result for run in self.winners]

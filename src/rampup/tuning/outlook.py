@@ -2,17 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from rampup.tuning.failures import Failures
 from rampup.tuning.quality_model import QualityModel
 from rampup.tuning.space import FIRST_SWITCH, LENGTH, OPTIMIZER, Points, Space
 from rampup.tuning.time_model import TimeModel
-
-Mask = NDArray[np.bool_]
 
 # All are guesses.
 _RATES = np.arange(-8, 8.1, 2 / 3)
@@ -28,17 +26,17 @@ class Outlook:
     A merit is minus the binary logarithm of that run's seconds.
 
     Args:
-        is_allowed: Says which points no failure has ruled out.
         tried: The points of the trials so far.
     """
 
-    def __init__(
-        self, space: Space, quality: QualityModel, time: TimeModel, is_allowed: Callable[[Points], Mask], tried: Points
-    ) -> None:
+    def __init__(self, space: Space, quality: QualityModel, time: TimeModel, failures: Failures, tried: Points) -> None:
         self._space, self.quality, self.time = space, quality, time
-        switches = [each.expected_gain / each.slowdown > 1 for each in space.switches]
+        switches = [
+            each.expected_gain > each.slowdown and each.technique.title not in failures.by_technique
+            for each in space.switches
+        ]
         self.points, self.merits = np.zeros((0, FIRST_SWITCH + len(switches))), np.zeros(0)
-        self._is_allowed = is_allowed
+        self._is_allowed = failures.allow
         self._add(tried)
         self._add(self._grid(self.best[FIRST_SWITCH:] if len(self.points) else switches))
         for _ in range(2):

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from rampup.recipe import Recipe
-from rampup.techniques.technique import Technique
 from rampup.tuning.aim import Aim
 from rampup.tuning.clock import Run
-from rampup.tuning.outlook import Mask, Outlook, kind_of
+from rampup.tuning.failures import Failures
+from rampup.tuning.outlook import Outlook, kind_of
 from rampup.tuning.quality_model import QualityModel
-from rampup.tuning.space import BATCH, FIRST_SWITCH, LENGTH, OPTIMIZER, RATE, Points, Space
+from rampup.tuning.space import FIRST_SWITCH, LENGTH, OPTIMIZER, Points, Space
 from rampup.tuning.summary import trial_label
 from rampup.tuning.time_model import TimeModel
 from rampup.tuning.trials import Candidate
@@ -51,7 +51,7 @@ class Search:
         self.bar = problem.aim.bar
         self.points = np.zeros((0, FIRST_SWITCH + len(self._space.switches)))
         self.runs: list[Run] = []
-        self.failures: dict[str, str] = {}  # by the technique's title
+        self._qualities = np.zeros(0)  # Higher is better, and minus infinity is a trial without a score.
         self.ran_out = False  # of time, while there was still something to learn or to check
         self._asked: list[Points] = []
         self._overheads: list[float] = []
@@ -77,13 +77,17 @@ class Search:
         for point, run in zip(self._asked, runs, strict=True):
             self.points = np.vstack([self.points, point])
             self.runs.append(run)
-        for point, run in zip(self._asked, runs, strict=True):
-            if run.result.status == "failed" and (suspect := self._suspect(point)):
-                self.failures[suspect.title] = run.result.message or ""
+            best = run.result.best if run.result.status == "completed" else None
+            self._qualities = np.append(self._qualities, self._problem.direction * best.quality if best else -math.inf)
         seconds = sum(run.cost_seconds for run in runs)
         self._spent_seconds += min(seconds, self.round_seconds) if any(run.load.disturbed for run in runs) else seconds
         self._overheads.append(max(0, seconds - max(run.result.seconds for run in runs)))
         self.outlook = self._fitted()
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The message of each technique that crashed, by its title."""
+        return Failures(self._space, self.points, self.runs).by_technique
 
     @property
     def round_seconds(self) -> float:
@@ -92,7 +96,7 @@ class Search:
 
     def best(self) -> Points | None:
         """Gives the quickest point that is safe by the model, among those that were tried at some length."""
-        safe = self._safe(self.points[np.isfinite(self._qualities())])
+        safe = self._safe(self.points[np.isfinite(self._qualities)])
         return next((point for point in safe if self._is_checked(point)), safe[0] if len(safe) else None)
 
     def winner(self) -> Recipe | None:
@@ -168,16 +172,11 @@ class Search:
     # What is known
 
     def _fitted(self) -> Outlook:
-        space, qualities = self._space, self._qualities()
+        space, qualities = self._space, self._qualities
         is_telling = np.array([run.result.status in ("completed", "diverged") for run in self.runs], bool)
         quality = QualityModel(space, self.bar, self.points[is_telling], qualities[is_telling])
         time = TimeModel(space, self._problem.slots, self.points, self.runs, self._overheads)
-        return Outlook(space, quality, time, self._is_allowed, self.points)
-
-    def _qualities(self) -> Points:
-        """Higher is better, and minus infinity is a trial without a score."""
-        bests = [run.result.best if run.result.status == "completed" else None for run in self.runs]
-        return np.array([self._problem.direction * best.quality if best else -math.inf for best in bests])
+        return Outlook(space, quality, time, Failures(space, self.points, self.runs), self.points)
 
     def _safe(self, points: Points) -> Points:
         """No margin lies below a target, so there the winner must also clear the bar by its seed noise."""
@@ -185,31 +184,5 @@ class Search:
         return safe[self.outlook.time.seconds(safe) < self._aim.seconds / _WORTH_A_CHANGE]
 
     def _is_checked(self, point: Points) -> bool:
-        nearby = self.points[np.isfinite(self._qualities()) & (abs(self.points[:, LENGTH] - point[LENGTH]) <= _NEARBY)]
+        nearby = self.points[np.isfinite(self._qualities) & (abs(self.points[:, LENGTH] - point[LENGTH]) <= _NEARBY)]
         return sum(kind_of(each) == kind_of(point) for each in nearby) >= _CHECKS
-
-    def _is_allowed(self, points: Points) -> Mask:
-        """Rules out a technique that crashed, and for an optimizer the rates and batches from one that failed up."""
-        is_allowed = np.ones(len(points), bool)
-        for number, optimizer in enumerate(self._space.optimizers):
-            if optimizer and optimizer.title in self.failures:
-                is_allowed &= points[:, OPTIMIZER] != number
-        for number, switch in enumerate(self._space.switches, FIRST_SWITCH):
-            if switch.technique.title in self.failures:
-                is_allowed &= points[:, number] == 0
-        for point, run, quality in zip(self.points, self.runs, self._qualities(), strict=True):
-            is_explained = any(each.title in self.failures for each in self._techniques(point))
-            if quality == -math.inf and not is_explained:
-                column = RATE if run.result.status in ("diverged", "completed") else BATCH
-                is_allowed &= (points[:, OPTIMIZER] != point[OPTIMIZER]) | (points[:, column] < point[column])
-        return is_allowed
-
-    def _suspect(self, point: Points) -> Technique | None:
-        """Gives the last of a trial's techniques that has been in no completed trial."""
-        cleared = [each for other in self.points[np.isfinite(self._qualities())] for each in self._techniques(other)]
-        return next((each for each in reversed(self._techniques(point)) if each not in cleared), None)
-
-    def _techniques(self, point: Points) -> list[Technique]:
-        optimizer = self._space.optimizers[int(point[OPTIMIZER])]
-        switched = [each.technique for each in self._space.switches_of(point) if not each.exact]
-        return sorted([*filter(None, [optimizer]), *switched], key=lambda each: each.order)

@@ -27,6 +27,10 @@ class Speedup(Record):
         return self.median >= _LEAST_GAIN and self.prototype_seconds - self.winner_seconds >= _LEAST_SECONDS_SAVED
 
     @property
+    def may_be_worthwhile(self) -> bool:
+        return self.high >= _LEAST_GAIN
+
+    @property
     def is_shown(self) -> bool:
         """Whether it is worthwhile, and no gain at all lies outside its interval."""
         return self.is_worthwhile and self.low > 1
