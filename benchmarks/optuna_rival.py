@@ -2,8 +2,8 @@
 
 python benchmarks/optuna_rival.py SEARCH OUT
 
-It has the recipe keys that `scale` has, the same bar, and trials that start as quickly. It minimizes a run's seconds
-under the constraint of the bar, and a trial ends once it has outlasted the best so far.
+It has the recipe keys that `scale` has, the same bar, and trials that start as quickly and validate as seldom. It
+minimizes a trial's seconds under the constraint of the bar, and a trial ends once it has outlasted the best so far.
 """
 
 import json
@@ -70,8 +70,11 @@ def main(search, out):
         recipes.append(suggested(trial, outcome))
         limit = min(longest, deadline - time.perf_counter(), *(each.value for each in passed()))
         folder = RunFolder(out / f"trial-{trial.number}")
+        validated_once = recipes[-1].replace(eval_every=math.ceil(recipes[-1].epochs))
         try:
-            start(folder, trainable.training(recipes[-1], 1000 + trial.number, "valid", max(1, limit)), "Trial", runner)
+            start(
+                folder, trainable.training(validated_once, 1000 + trial.number, "valid", max(1, limit)), "Trial", runner
+            )
             run = Result.read(folder.result)
         except (InputError, RunError):
             run = None

@@ -210,7 +210,7 @@ def main():
     parser.add_argument("--out", type=Path, default=ROOT / "runs/suite", metavar="DIR", help="by default runs/suite")
     given = parser.parse_args()
     names, sides = list(dict.fromkeys(given.names or PROTOTYPES)), given.sides.split(",")
-    if not set(sides) <= {*SIDES, ""}:
+    if not set(sides) <= set(SIDES):
         parser.error(f"--sides takes any of: {', '.join(SIDES)}.")
     for name in names:
         if name not in PROTOTYPES:
@@ -224,7 +224,9 @@ def main():
         free_cores.put(core)
     print(f"Each prototype's progress is in {out}/NAME.log.", file=sys.stderr)
     with ThreadPoolExecutor(free_cores.qsize()) as lanes:
-        list(lanes.map(lambda name: measure(name, sides, baseline, checkout, free_cores), names))
+        measuring = [lanes.submit(measure, name, sides, baseline, checkout, free_cores) for name in names]
+    for each in measuring:
+        each.result()  # One that failed has not stopped the others.
     print(table(names, sides, baseline, checkout))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -42,3 +43,18 @@ def test_the_steps_are_those_of_torchs_muon_and_adamw():
     for name, weight in ours.state_dict().items():
         expected = theirs.state_dict()[name]
         assert (weight - expected).norm() < 0.03 * (expected - start[name]).norm()  # Torch's iterates in bf16.
+
+
+@pytest.mark.parametrize("rank", [1, 8, 64])
+def test_a_wide_matrix_takes_the_plain_iterations_step_whatever_its_rank(rank):
+    torch.manual_seed(0)
+    gradient = torch.randn(64, rank) @ torch.randn(rank, 256)
+    weight = torch.zeros(64, 256, requires_grad=True)
+    weight.grad = gradient
+    muon.for_torch([{"params": [weight], "marked": [weight]}], RECIPE).step()
+
+    left, values, right = torch.linalg.svd(gradient.double() / gradient.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = -RECIPE.lr * 0.2 * 256**0.5 * (left * values) @ right
+    assert (weight - expected).norm() < 1e-3 * expected.norm()

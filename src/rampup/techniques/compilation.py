@@ -5,6 +5,10 @@ from rampup.runs.results import Description
 from rampup.techniques.technique import Settings, Technique
 
 
+def is_compiled(settings: Settings) -> bool:
+    return any(settings.get(key) for key in ("compile", "cuda_graphs", "compile_cache"))
+
+
 def _compile_options(workload: Description, prototype: Recipe) -> list[Settings]:
     return [{"compile": True}] if "compile" in workload.tunable else []
 

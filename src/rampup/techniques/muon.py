@@ -16,6 +16,7 @@ from rampup.techniques.technique import OptimizerTechnique
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., as is the next
 _ITERATIONS = 5
+_WIDE = 2  # times as wide as high. From 1.5 up, `_whole_factor` saves multiplications.
 _ADAMS_RMS = 0.2  # Liu et al.
 _RATE_OVER_ADAMS = 2  # A guess from short runs, in which it bears a higher rate.
 
@@ -26,11 +27,30 @@ def _orthogonal(matrix: Any) -> Any:
     x = matrix.T if is_tall else matrix
     x = x.bfloat16() if x.is_cuda else x
     x = x / x.norm().clamp(min=1e-7)
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    if x.shape[1] >= _WIDE * x.shape[0] and x.element_size() >= 4:
+        x = _whole_factor(x @ x.T) @ x
+    else:
+        for _ in range(_ITERATIONS):
+            x = _factor(x @ x.T) @ x
     return (x.T if is_tall else x).to(matrix.dtype)
+
+
+def _factor(gram: Any) -> Any:
+    """Gives what one Newton-Schulz iteration multiplies a matrix by."""
+    a, b, c = _NEWTON_SCHULZ
+    factor = gram.addmm(gram, gram, beta=b, alpha=c)
+    factor.diagonal().add_(a)
+    return factor
+
+
+def _whole_factor(gram: Any) -> Any:
+    """Gives the product of all iterations' factors, from square products alone. That needs float32's precision."""
+    whole = factor = _factor(gram)
+    for _ in range(_ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = _factor(gram)
+        whole = factor @ whole
+    return whole
 
 
 def _for_torch(groups: list[dict[str, Any]], recipe: Recipe) -> Any:

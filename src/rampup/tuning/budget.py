@@ -37,13 +37,12 @@ def expected_seconds(request: Request, prototype: Prototype) -> dict[str, float]
     left -= reference
     measurement = prototype.profile.startup_seconds + MEASUREMENT_SECONDS
     sizes = math.log2(max(2, prototype.workload.rows["train"] / prototype.recipe.batch_size))
-    probe = min((sizes + _SETTINGS_MEASURED) * measurement, PROBES_SHARE * left)
+    usual = max(_RUNS * run, _LEAST_SECONDS)
+    probe = min((sizes + _SETTINGS_MEASURED) * measurement, PROBES_SHARE * left, usual / 2)
     winner = _WINNERS_SHARE * run + measurement
     timing = stretch_seconds(run) if request.target is None else measurement
     confirm = min(FIRST_LOOK * (winner + timing), left - probe)
-    allowed = (
-        left - probe - confirm if left < math.inf else min(max(_RUNS * run, _LEAST_SECONDS) - probe, _once_found(run))
-    )
+    allowed = left - probe - confirm if left < math.inf else min(usual - probe, _once_found(run))
     stages = {"reference": reference, "probe": probe, "search": min(_MOST_TRIALS * winner, allowed), "confirm": confirm}
     if request.candidate is not None:
         stages |= {"probe": 0, "search": 0}

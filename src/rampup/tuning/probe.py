@@ -24,7 +24,7 @@ _FEWEST_STEPS = 48  # of the prototype's samples, since the winner needs only a 
 _SMALL_PART = 0.06  # of the prototype's step
 _BEYOND_NOISE = 1.08  # Smaller gains are within the noise of a short measurement.
 _MOST_HALVINGS, _MOST_DOUBLINGS = 2, 20  # of the prototype's batch
-_SMALLEST_BATCH = 16  # unless the prototype's is smaller. Under it a step is mostly overhead.
+_SMALLEST_BATCH = 8  # unless the prototype's is smaller. Under it a step is mostly overhead.
 _SIZES_WHEN_SPREAD = 6  # the largest that fit
 
 

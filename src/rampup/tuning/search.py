@@ -109,9 +109,14 @@ class Search:
         lower_bar = self._aim.lower_bar
         if lower_bar is None or self.bar == lower_bar or not self.runs or len(self._finalists()):
             return False
+        if len(self.runs) < _LEAST_TRIALS and self._expects_a_gain():
+            return False
         self.bar, self._exploring = lower_bar, True
         self.outlook = self._fitted()
         return True
+
+    def _expects_a_gain(self) -> bool:
+        return bool(self.outlook.merits.max() >= -math.log2(self._aim.seconds / _WORTH_A_CHANGE))
 
     def _finalists(self) -> Points:
         return self._safe(np.vstack([self.outlook.leaders(), self.points]))
@@ -148,16 +153,21 @@ class Search:
         return points
 
     def _to_check(self, seconds_left: float) -> list[Points]:
-        """The quickest of many trials was probably lucky, and most were short. So it runs in full, on more seeds."""
+        """The quickest of many trials was probably lucky, and most were short. So it runs in full, on more seeds.
+
+        It first runs just past where it is expected to reach the bar, since that says most about the length it needs.
+        """
         outlook = self.outlook
         safe = self._finalists()
-        if not len(safe) and outlook.merits.max() < -math.log2(self._aim.seconds / _WORTH_A_CHANGE):
+        if not len(safe) and not self._expects_a_gain():
             return []
         finalist = safe[0] if len(safe) else outlook.best
         limit = _WORTH_A_CHANGE * outlook.time.seconds(finalist[None])[0]
         if any(map(self._is_checked, [finalist, *safe[outlook.time.seconds(safe) <= limit]])):
             return []
-        for point in (finalist, outlook.best):
+        expected = outlook.at_the_bar(finalist[None])[0][0]
+        near_the_bar = self._space.at_lengths(finalist[None], min(finalist[LENGTH], expected[LENGTH] + _NEARBY / 3))[0]
+        for point in (finalist if self._is_checked(expected) else near_the_bar, outlook.best):
             if outlook.time.cost(point[None])[0] <= seconds_left:
                 lengths = point[LENGTH] - np.linspace(0, _NEARBY / 2, self._problem.slots)
                 return list(self._space.at_lengths(np.tile(point, (len(lengths), 1)), lengths))
@@ -165,7 +175,7 @@ class Search:
         return []
 
     def _candidate(self, point: Points, number: int) -> Candidate:
-        recipe = self._space.recipe(point)
+        recipe = self._space.trial(point)
         max_seconds = _CLOCK_SLACK * float(self.outlook.time.cost(point[None])[0]) + _SLACK_SECONDS
         return Candidate(recipe, self._problem.seeds[number], max_seconds, trial_label(recipe, self._space.prototype))
 

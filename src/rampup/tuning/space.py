@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from rampup.recipe import Recipe
 from rampup.recipe.scaling import rounded
-from rampup.runs.results import Description
+from rampup.runs.results import Description, Measurement
+from rampup.techniques.compilation import is_compiled
 from rampup.techniques.registry import all_techniques, at_batch_size, optimizer_of
 from rampup.techniques.technique import OptimizerTechnique, Settings, Technique
 from rampup.techniques.warmup import with_warmup_and_cooldown
@@ -78,7 +79,7 @@ class Space:
         samples = self.samples * 2 ** point[LENGTH]
         recipe = at_batch_size(self._plain, speed.settings["batch_size"])
         lr = recipe.lr * _RATE_WITH_COOLDOWN * (samples / self._prototypes_samples) ** _RATE_BY_LENGTH
-        recipe = recipe.replace(**speed.settings, lr=lr, epochs=rounded(samples / self.workload.rows["train"]))
+        recipe = recipe.replace(**speed.settings, lr=lr, epochs=self._epochs(samples, speed))
         if rival := self.optimizers[int(point[OPTIMIZER])]:
             recipe = rival.start_from(recipe, self.workload) or recipe
         if optimizer := optimizer_of(recipe):
@@ -91,6 +92,20 @@ class Space:
             recipe = changed or recipe
         return recipe
 
+    def _epochs(self, samples: float, speed: Measurement) -> float:
+        """Where a step is compiled, a last batch of another size would be compiled anew. So there is none."""
+        rows, size = self.workload.rows["train"], speed.settings["batch_size"]
+        if not is_compiled(speed.settings):
+            return rounded(samples / rows)
+        epochs, rest = divmod(samples, rows)
+        in_whole_steps = epochs + min(rows, math.ceil(rest / size) * size) / rows
+        return round(float(in_whole_steps), len(str(rows)))
+
+    def trial(self, point: Points) -> Recipe:
+        """Gives the recipe with one validation. A run that cools down shows its worth only at the end."""
+        recipe = self.recipe(point)
+        return recipe.replace(eval_every=math.ceil(recipe.epochs))
+
     def switches_of(self, point: Points) -> list[Switch]:
         return [switch for switch, is_on in zip(self.switches, point[FIRST_SWITCH:], strict=True) if is_on]
 
@@ -99,16 +114,22 @@ class Space:
         return sizes
 
     def seconds(self, points: Points) -> Points:
-        """Estimates whole runs on the whole machine, start-up and validations included."""
+        """Estimates whole runs on the whole machine, which validate as often as the prototype does."""
+        epochs = self.samples * 2 ** points[:, LENGTH] / self.workload.rows["train"]
+        more_validations = np.maximum(0, epochs / self.prototype.eval_every - 0.5)
+        seconds: Points = self.trial_seconds(points) + more_validations * self._evaluation_seconds
+        return seconds
+
+    def trial_seconds(self, points: Points) -> Points:
+        """Estimates trials on the whole machine, with their start-up and their one validation."""
         by_batch, batch = self._speeds.by_batch, points[:, BATCH].astype(int)
         samples = self.samples * 2 ** points[:, LENGTH]
         step_seconds = self.sizes / np.array([each.samples_per_second for each in by_batch])
         updates = np.array([self._speeds.update_seconds.get(each.title, 0) if each else 0 for each in self.optimizers])
         slowdown = np.exp(points[:, FIRST_SWITCH:] @ np.log([each.slowdown for each in self.switches]))
         step = slowdown * step_seconds[batch] + updates[points[:, OPTIMIZER].astype(int)]
-        evaluations = np.maximum(1, 0.5 + samples / (self.prototype.eval_every * self.workload.rows["train"]))
         start_up = np.array([each.startup_seconds for each in by_batch])[batch]
-        seconds: Points = start_up + step * samples / self.sizes[batch] + evaluations * self._evaluation_seconds
+        seconds: Points = start_up + step * samples / self.sizes[batch] + self._evaluation_seconds
         return seconds
 
     def at_lengths(self, points: Points, lengths: Points | Sequence[float] | float) -> Points:
