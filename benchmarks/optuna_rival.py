@@ -71,10 +71,9 @@ def main(search, out):
         limit = min(longest, deadline - time.perf_counter(), *(each.value for each in passed()))
         folder = RunFolder(out / f"trial-{trial.number}")
         validated_once = recipes[-1].replace(eval_every=math.ceil(recipes[-1].epochs))
+        spec = trainable.training(validated_once, 1000 + trial.number, "valid", max(1, limit))
         try:
-            start(
-                folder, trainable.training(validated_once, 1000 + trial.number, "valid", max(1, limit)), "Trial", runner
-            )
+            start(folder, spec, "Trial", runner)
             run = Result.read(folder.result)
         except (InputError, RunError):
             run = None

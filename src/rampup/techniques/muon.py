@@ -18,7 +18,7 @@ _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., as is the next
 _ITERATIONS = 5
 _WIDE = 2  # times as wide as high. From 1.5 up, `_whole_factor` saves multiplications.
 _ADAMS_RMS = 0.2  # Liu et al.
-_RATE_OVER_ADAMS = 2  # A guess from short runs, in which it bears a higher rate.
+_RATE_OVER_ADAMS = 6  # In short runs of the benchmark suite, the best was mostly 6 to 12.
 
 
 def _orthogonal(matrix: Any) -> Any:

@@ -16,6 +16,7 @@ from rampup.tuning.time_model import TimeModel
 _RATES = np.arange(-8, 8.1, 2 / 3)
 _CONTENDERS, _WORTH_A_TRIAL, _SWITCHED = 160, 50, 12
 _HOPE = 1.5  # standard deviations, by which a contender may be better than expected
+_LEAST_DOUBT = 0.2  # doublings. A winner that falls just short costs many seeds, and often the verdict.
 _FINAL_LENGTHS = np.arange(-1, 2.01, 0.125)
 _OUTCOMES = ndtri((np.arange(21) + 0.5) / 21)  # equally likely results of a trial, in standard deviations
 
@@ -97,7 +98,8 @@ class Outlook:
         """
         points = self.at_the_bar(points[self._is_allowed(points)])[0]
         runs = np.vstack([self._space.at_lengths(points, points[:, LENGTH] + change) for change in _FINAL_LENGTHS])
-        runs = runs[self.quality.mean(runs) >= caution * self.quality.deviation(runs) + noises * self.quality.noise]
+        doubt = np.maximum(_LEAST_DOUBT, self.quality.deviation(runs))
+        runs = runs[self.quality.mean(runs) >= caution * doubt + noises * self.quality.noise]
         return runs[np.argsort(self.time.seconds(runs), kind="stable")]
 
     def leaders(self) -> Points:
