@@ -17,7 +17,7 @@ ALONE = """startup prototype_overhead ncf_quality large_model loaders streaming 
 faults guards sharding session_quality session_month digits jax_step stopwatch standard_models
 picture busy_machine"""
 BENCHMARKS = {name: [f"benchmarks/{name}.py"] for name in ALONE.split()} | {
-    "speedup-neumf": ["benchmarks/speedup.py", "neumf"],
+    "suite": ["benchmarks/speed_suite.py", "--out", OUT / "suite"],
     "speedup-ncf": ["benchmarks/speedup.py", "ncf"],
     "speedup-sessions": ["benchmarks/session_quality.py", "scale", OUT / "sessions"],
     "speedup-mnist-jax": ["benchmarks/digits.py", "scale", OUT / "mnist-jax"],

@@ -23,7 +23,7 @@ def test_a_signal_that_lands_on_the_launching_thread_is_heard(folder, monkeypatc
     """The kernel may pick any thread, as for `kill` on a suspended command. Python's handler needs the main one."""
     heard = []
 
-    def launch(self, folder):
+    def launch(self, folder, slot):
         with stop_requests() as requests:
             time.sleep(0.2)  # until the main thread waits
             signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
@@ -39,7 +39,7 @@ def test_a_signal_that_lands_on_the_launching_thread_is_heard(folder, monkeypatc
 
 
 def test_ctrl_c_just_as_a_trial_ends_still_stops_the_command(folder, monkeypatch):
-    def launch(self, folder):
+    def launch(self, folder, slot):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return Done(folder)
 

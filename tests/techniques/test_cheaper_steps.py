@@ -12,6 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import rampup
+from rampup.loader.lengths import has_uneven_rows
+from rampup.loader.resident import resident_rows
+from rampup.loader.sources import Items
 
 
 def weights(workload, out, **changes):
@@ -45,6 +48,29 @@ def test_resident_rows_are_not_read_again_and_give_the_same_weights(tmp_path):
 
 def test_augmented_rows_never_stay_resident(tmp_path):
     assert_close(weights(toys.dataset(), tmp_path / "a", resident=True), weights(toys.dataset(), tmp_path / "b"))
+
+
+class RarelyAugmented(Counted):
+    """Only a row that the first check does not sample is random."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self._draw = draw
+
+    def __getitem__(self, index):
+        row = super().__getitem__(index)
+        return row | {"x": row["x"] + self._draw()} if index == 2 else row
+
+
+def test_a_rare_rows_augmentation_is_not_frozen(tmp_path):
+    workload = rampup.Workload(**vars(toys.mlp()) | {"train": RarelyAugmented(lambda: np.random.normal())})
+    assert_close(weights(workload, tmp_path / "a", resident=True), weights(workload, tmp_path / "b"), rtol=0, atol=0)
+
+
+def test_a_rare_row_that_draws_from_a_generator_of_its_own_ends_the_keeping():
+    kept = resident_rows(Items(RarelyAugmented(np.random.default_rng(0).normal)), 2**30)
+    assert kept.take([2, 3, 4, 5])
+    assert [kept.take([2, 3, 4, 5]) for _ in range(4)][-1] is None
 
 
 def test_channels_last_gives_the_same_weights(tmp_path):
@@ -83,3 +109,36 @@ def test_grouping_uses_every_row_once_and_trims_only_padding_that_the_loss_ignor
     steps = rampup.train(sentences(seen, masked), out=tmp_path, quiet=True)["steps"]
     assert sorted(row for rows, _ in seen[-steps:] for row in rows) == list(range(330))
     assert widths[0] <= np.mean([width for _, width in seen[-steps:]]) <= widths[1]
+
+
+def test_padding_is_kept_where_only_weights_of_zero_hide_it(tmp_path):
+    def model():
+        head = nn.Linear(2, 1)
+        nn.init.zeros_(head.weight)
+        return nn.Sequential(nn.Embedding(4, 2, padding_idx=0), head)
+
+    def loss(model, batch):
+        widths.append(batch["ids"].shape[1])
+        return F.softplus(model(batch["ids"]).mean((1, 2)))
+
+    widths, changes = [], {"model": model, "loss": loss}
+    trained = weights(rampup.Workload(**vars(sentences([], masked=False)) | changes), tmp_path, lr=1e-9)
+    assert set(widths[-42:]) == {40}
+    assert trained["1.weight"].abs().max() < 1e-6
+
+
+class DroppedWords(torch.utils.data.Dataset):
+    def __init__(self):
+        self._own = np.random.default_rng(0)
+
+    def __len__(self):
+        return 330
+
+    def __getitem__(self, index):
+        return {"ids": (np.arange(40) < self._own.integers(1, 40)).astype(np.int64), "row": index}
+
+
+def test_rows_whose_lengths_no_other_rank_would_find_are_not_grouped(tmp_path):
+    assert not has_uneven_rows(Items(DroppedWords()))
+    with pytest.raises(rampup.InputError, match="equally long each time"):
+        weights(rampup.Workload(**vars(sentences([], masked=True)) | {"train": DroppedWords()}), tmp_path)

@@ -13,6 +13,11 @@ def test_a_candidate_is_judged_with_no_probe_and_no_search(scripted):
     assert {"probe", "search"}.isdisjoint(machine.stages())
 
 
+def test_a_candidates_steps_become_epochs_so_that_its_recipe_has_one_length(scripted):
+    winner = scripted().scale(candidate={"batch_size": 1000, "steps": 700}).winner
+    assert (winner.epochs, winner.steps) == (7, None)
+
+
 def test_a_candidate_that_loses_quality_is_not_offered(scripted):
     outcome = scripted().scale(candidate={"batch_size": 1024, "epochs": 0.2, "eval_every": 0.1})
     assert outcome.verdict in ("worse", "no_gain")

@@ -52,7 +52,7 @@ def test_a_budget_that_ends_the_search_early_is_used_and_is_inconclusive(scripte
     machine = scripted()
     outcome = machine.scale(budget_seconds=budget, margin="0.001%")
     assert outcome.verdict == "inconclusive"
-    assert sum(outcome.seconds.values()) == pytest.approx(budget, abs=3)
+    assert sum(outcome.seconds.values()) == pytest.approx(budget, abs=4)  # A pair of runs that began is finished.
     assert "--budget" in outcome.advice[0]
     assert machine.scale().verdict == "kept"
 

@@ -12,23 +12,23 @@ import rampup
 
 class SlowRows(torch.utils.data.Dataset):
     def __init__(self):
-        self.columns = toys.classes(64, 0)
+        self.columns = toys.classes(20_000, 0)
 
     def __len__(self):
-        return 64
+        return 20_000  # so that no probe reaches the second epoch
 
     def __getitem__(self, index):
         time.sleep(0.0005)
         return {name: column[index] for name, column in self.columns.items()}
 
 
-def for_hours(**changes):
-    recipe = rampup.Recipe(lr=0.01, batch_size=32, epochs=1_000_000)
+def slow_to_read(**changes):
+    recipe = rampup.Recipe(lr=0.01, batch_size=32, epochs=30)
     return rampup.Workload(**vars(toys.mlp()) | {"train": SlowRows(), "recipe": recipe} | changes)
 
 
 def test_it_finds_cheaper_steps_with_the_same_result_and_never_trains_the_prototype(tmp_path):
-    outcome = rampup.scale(for_hours(), quick=True, out=tmp_path, quiet=True)
+    outcome = rampup.scale(slow_to_read(), quick=True, out=tmp_path, quiet=True)
     assert outcome["verdict"] == "same_result"
     assert outcome["speedup"]["estimate"]
     assert "resident: true" in (tmp_path / "recipe.yaml").read_text()
@@ -42,11 +42,11 @@ def test_a_setting_that_changes_the_steps_is_left_out_and_named(tmp_path):
         """It depends on whether denormals are flushed."""
         return toys.cross_entropy(model, batch) * (1 + (torch.tensor(1e-40) * 1 > 0))
 
-    outcome = rampup.scale(for_hours(loss=loss), quick=True, out=tmp_path, quiet=True)
+    outcome = rampup.scale(slow_to_read(loss=loss), quick=True, out=tmp_path, quiet=True)
     assert not outcome["winner"]["fused"]
     assert [each["title"] for each in outcome["contributions"] if each["basis"] == "failed"] == ["Fused kernels"]
 
 
 def test_flags_about_quality_are_refused():
     with pytest.raises(rampup.InputError, match="--margin"):
-        rampup.scale(for_hours(), quick=True, margin="1%")
+        rampup.scale(slow_to_read(), quick=True, margin="1%")

@@ -29,7 +29,8 @@ def scaled(toys_file, tmp_path_factory):
         f"import sys\nsys.path.append({str(toys_file.parent)!r})\nfrom toys import improvable as workload\n"
     )
     out = folder / "search"
-    command = [sys.executable, "-m", *blocks("scale", "sh")[0].splitlines()[0].split(), "--json", "--devices=2"]
+    manuals = blocks("scale", "sh")[0].splitlines()[0].replace("--budget 2h", "")  # which would allow a long search
+    command = [sys.executable, "-m", *manuals.split(), "--json", "--devices=2"]
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores Ctrl-C.
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as first:
         while not any(out.glob("trials/probe-*")) and first.poll() is None:

@@ -175,7 +175,8 @@ def _open_feed(workload: Workload, split: str, world: World, seed: int) -> Feed:
 
 def _reading_by(recipe: Recipe, workload: Workload, feed: Feed) -> Feed:
     """Gives the feed as the recipe wants it read, with nothing kept from another recipe's reading."""
-    resident = resident_rows(feed.source, byte_size(workload.memory_budget)) if recipe.resident else None
+    copies = (feed.world.local_size or feed.world.size) * (max(1, recipe.workers) if feed.training else 1)
+    resident = resident_rows(feed.source, byte_size(workload.memory_budget) // copies) if recipe.resident else None
     by_length = None
     if recipe.group_by_length and feed.training:
         if workload.is_jax:

@@ -226,8 +226,7 @@ class Feed:
             if isinstance(self.source, Items):
                 from torch.utils.data import default_collate
 
-                if self.resident:
-                    items = [self.resident[row] for row in rows.tolist()]
+                if self.resident and (items := self.resident.take(rows.tolist())):
                     seed(seeds[-1])
                     return (self.collate or default_collate)(items)
                 items = []

@@ -47,6 +47,11 @@ class LengthGroups:
         whole = len(rows) - len(rows) % self._batch_size
         if len(unknown := rows[self._lengths[rows] == _UNKNOWN]):
             self._lengths[unknown] = lengths_of(self._source, unknown)
+            if not _come_again(self._source, unknown, self._lengths[unknown]):
+                raise InputError(
+                    "group_by_length needs a row to be equally long each time that it is read, and this Dataset's are "
+                    "not. Draw from the global generator of Python, NumPy or torch, or leave group_by_length out."
+                )
         batches = rows[np.argsort(self._lengths[rows[:whole]], kind="stable")].reshape(-1, self._batch_size)
         shuffled = np.argsort(hashes(np.arange(len(batches)), key(seed or 0, window.epoch, window.start, "groups")))
         return np.concatenate([batches[shuffled].ravel(), rows[whole:]])
@@ -55,8 +60,14 @@ class LengthGroups:
 def has_uneven_rows(source: Source) -> bool:
     if not isinstance(source, Arrays | Items):
         return False
-    lengths = lengths_of(source, np.linspace(0, len(source) - 1, _SAMPLED_ROWS).astype(np.int64))
-    return bool(lengths.mean() < _UNEVEN * lengths.max())
+    rows = np.linspace(0, len(source) - 1, _SAMPLED_ROWS).astype(np.int64)
+    lengths = lengths_of(source, rows)
+    return bool(lengths.mean() < _UNEVEN * lengths.max()) and _come_again(source, rows, lengths)
+
+
+def _come_again(source: Arrays | Items, rows: NDArray[np.int64], lengths: NDArray[Any]) -> bool:
+    """With a generator of its own, a `Dataset` would have each rank and each resume sort otherwise, and lose rows."""
+    return isinstance(source, Arrays) or np.array_equal(lengths_of(source, rows), lengths)
 
 
 def lengths_of(source: Arrays | Items, rows: NDArray[np.int64]) -> NDArray[np.int64]:

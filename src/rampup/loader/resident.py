@@ -20,11 +20,28 @@ class ResidentRows:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._rows: dict[int, Any] = {}
+        self._batches = 0
+        self._are_constant = True
 
-    def __getitem__(self, number: int) -> Any:
-        if number not in self._rows:
-            self._rows[number] = _copied(self._dataset[number])  # A dataset may fill one buffer for every row.
-        return _copied(self._rows[number])
+    def take(self, numbers: list[int]) -> list[Any] | None:
+        """Gives None from the moment that any row turns out to be random, as when only a rare class is augmented.
+
+        A draw from a global generator shows at once. For other sources of change, one kept row of each batch is read
+        again.
+        """
+        if not self._are_constant:
+            return None
+        before, self._batches = generator_positions(), self._batches + 1
+        kept = [number for number in numbers if number in self._rows]
+        sampled = [kept[self._batches % len(kept)]] if kept else []
+        unchanged = all(_is_same_row(self._dataset[number], self._rows[number]) for number in sampled)
+        for number in numbers:
+            if number not in self._rows:
+                self._rows[number] = _copied(self._dataset[number])  # A dataset may fill one buffer for every row.
+        if unchanged and generator_positions() == before:
+            return [_copied(self._rows[number]) for number in numbers]
+        self._rows, self._are_constant = {}, False
+        return None
 
 
 def resident_rows(source: Source, budget_bytes: int) -> ResidentRows | None:
@@ -36,10 +53,10 @@ def resident_rows(source: Source, budget_bytes: int) -> ResidentRows | None:
     with lent_generators():
         before = generator_positions()
         for number in numbers:
-            first, second = (list(_values(_copied(source.dataset[number]))) for _ in range(2))
-            if len(first) != len(second) or not all(map(_is_same, first, second)):
+            row = _copied(source.dataset[number])
+            if not _is_same_row(row, source.dataset[number]):
                 return None
-            sampled_bytes += sum(_BYTES_AROUND_A_VALUE + _size(each) for each in first)
+            sampled_bytes += sum(_BYTES_AROUND_A_VALUE + _size(each) for each in _values(row))
             if sampled_bytes * len(source) / len(numbers) > budget_bytes:
                 return None
         return ResidentRows(source.dataset) if generator_positions() == before else None
@@ -65,6 +82,11 @@ def _values(row: Any) -> Iterator[Any]:
 
 def _size(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
+
+
+def _is_same_row(first: Any, second: Any) -> bool:
+    ours, theirs = list(_values(first)), list(_values(second))
+    return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
 
 
 def _is_same(first: Any, second: Any) -> bool:

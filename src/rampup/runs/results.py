@@ -135,6 +135,13 @@ class Profile(Record):
     matmul_flops_per_second: float  # of one large matrix product, on the same devices at the same precision
 
 
+class LaterEpochs(Record):
+    """The pace once the first epoch has left its rows in memory."""
+
+    after_samples: int
+    samples_per_second: float
+
+
 class Measurement(Record):
     """A few seconds of steps with some settings."""
 
@@ -143,6 +150,7 @@ class Measurement(Record):
     message: str | None = None
     samples_per_second: float = 0
     startup_seconds: float = 0  # building, compiling, and what the first steps take more than later ones
+    later_epochs: LaterEpochs | None = None
     peak_memory_bytes: int = 0
     profile: Profile | None = None
 

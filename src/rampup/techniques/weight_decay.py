@@ -17,10 +17,11 @@ def _with_decay(recipe: Recipe, workload: Description) -> Recipe | None:
     if recipe.optimizer not in LIKE_ADAM:
         return None
     steps = recipe.epochs * workload.rows["train"] / recipe.batch_size
+    highest_rate = recipe.peak_lr * max(1, recipe.table_lr_factor)
     decoupled = "adamw" if recipe.optimizer == "adam" else recipe.optimizer
-    return recipe.replace(optimizer=decoupled, weight_decay=rounded(_SPANS_IN_A_RUN / (recipe.peak_lr * steps)))
+    return recipe.replace(optimizer=decoupled, weight_decay=rounded(_SPANS_IN_A_RUN / (highest_rate * steps)))
 
 
 weight_decay = Technique(
-    title="Weight decay by length", keys=("weight_decay",), order=32, start_from=_with_decay, expected_gain=0.9
+    title="Weight decay by length", keys=("weight_decay",), order=35, start_from=_with_decay, expected_gain=0.9
 )

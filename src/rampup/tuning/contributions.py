@@ -11,6 +11,8 @@ from rampup.tuning.probe import Speeds
 from rampup.tuning.search import Search
 from rampup.tuning.space import FIRST_SWITCH, OPTIMIZER, Space
 
+_WITH_OWN_OPTIMIZER = "Batch, rate, schedule and cheaper steps, with the prototype's optimizer"
+
 
 def probed_contributions(speeds: Speeds, prototype: Recipe, winner: Recipe | None) -> Iterator[Contribution]:
     changed = winner.changes_from(prototype) if winner else {}
@@ -24,7 +26,7 @@ def probed_contributions(speeds: Speeds, prototype: Recipe, winner: Recipe | Non
             yield Contribution(title=title, basis="untimed", is_used=True)
 
 
-def searched_contributions(search: Search, space: Space) -> Iterator[Contribution]:
+def searched_contributions(search: Search, space: Space, prototype_seconds: float) -> Iterator[Contribution]:
     """Compares the model's times to the bar with and without each technique that was in a trial."""
     for title, message in search.failures.items():
         yield Contribution(title=title, basis="failed", message=message)
@@ -40,6 +42,14 @@ def searched_contributions(search: Search, space: Space) -> Iterator[Contributio
         )
 
     own = outlook.best_with(0)
+    if own is not None and winner is not None:
+        gain = prototype_seconds * 2 ** outlook.at_the_bar(own[None])[1][0]
+        yield Contribution(
+            title=_WITH_OWN_OPTIMIZER,
+            basis="modelled",
+            gain=gain,
+            is_used=True,
+        )
     for number, optimizer in enumerate(space.optimizers):
         rival = outlook.best_with(number)
         if optimizer and number in search.points[:, OPTIMIZER] and own is not None and rival is not None:

@@ -92,7 +92,7 @@ class Explorer:
         found.winner = winner or found.winner
         found.trials += [Trial.of(run.result) for run in search.runs]
         found.contributions = [
-            *searched_contributions(search, space),
+            *searched_contributions(search, space, aim.seconds),
             *probed_contributions(speeds, prototype.recipe, winner),
         ]
         # Without a budget, a search that has found something ends by its time as a matter of course.

@@ -7,6 +7,7 @@ from typing import Any
 
 from rampup.errors import InputError
 from rampup.recipe import Recipe
+from rampup.recipe.schedule import in_epochs
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Description
 from rampup.tuning import summary
@@ -93,7 +94,10 @@ class _Scaling:
 
     def _checked_candidate(self, settings: Mapping[str, Any]) -> Recipe:
         """Takes a few steps with it, so that one that cannot run costs no reference."""
-        candidate = self._prototype.recipe.replace(**settings)
+        try:
+            candidate = in_epochs(self._prototype.recipe.replace(**settings), self.workload.rows["train"])
+        except InputError as error:
+            raise InputError(f"The --candidate file does not go with the prototype's recipe. {error}") from None
         if candidate in (self._prototype.recipe, self.workload.recipe):
             raise InputError("The candidate is the prototype's own recipe. Change a setting in its file.")
         (tried,) = self._trials.probe("confirm", candidate, [{}], "Trying the candidate", insist=False).measurements

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from rampup.recipe import Recipe
 from rampup.recipe.scaling import rounded
 from rampup.runs.results import Description, Measurement
+from rampup.runs.throughput import seconds_for
 from rampup.techniques.compilation import is_compiled
 from rampup.techniques.registry import all_techniques, at_batch_size, optimizer_of
 from rampup.techniques.technique import OptimizerTechnique, Settings, Technique
@@ -124,12 +125,13 @@ class Space:
         """Estimates trials on the whole machine, with their start-up and their one validation."""
         by_batch, batch = self._speeds.by_batch, points[:, BATCH].astype(int)
         samples = self.samples * 2 ** points[:, LENGTH]
-        step_seconds = self.sizes / np.array([each.samples_per_second for each in by_batch])
         updates = np.array([self._speeds.update_seconds.get(each.title, 0) if each else 0 for each in self.optimizers])
         slowdown = np.exp(points[:, FIRST_SWITCH:] @ np.log([each.slowdown for each in self.switches]))
-        step = slowdown * step_seconds[batch] + updates[points[:, OPTIMIZER].astype(int)]
-        start_up = np.array([each.startup_seconds for each in by_batch])[batch]
-        seconds: Points = start_up + step * samples / self.sizes[batch] + self._evaluation_seconds
+        alone = np.empty(len(points))
+        for number, measurement in enumerate(by_batch):
+            alone[batch == number] = seconds_for(measurement, samples[batch == number])
+        updating = updates[points[:, OPTIMIZER].astype(int)] * samples / self.sizes[batch]
+        seconds: Points = slowdown * alone + updating + self._evaluation_seconds
         return seconds
 
     def at_lengths(self, points: Points, lengths: Points | Sequence[float] | float) -> Points:

@@ -153,6 +153,18 @@ def test_scale_searches_over_node_counts_and_survives_its_time_notice(submit, cl
 
 
 @pytest.mark.slow
+def test_a_rounds_trials_run_side_by_side_as_steps(submit, tmp_path):
+    submit("--nodes 2 --no-load --wait", "scale TOYS:improvable --target 0.8 --out search")
+    spans = sorted(
+        (path.stat().st_mtime, (path.parent / "result.json").stat().st_mtime)
+        for path in tmp_path.glob("search/trials/search-*/spec.json")
+    )
+    assert spans[1][0] < spans[0][1]
+    assert "2 trials side by side" in (tmp_path / "search/slurm/output.log").read_text()
+    assert "tried again" not in (tmp_path / "search/slurm/output.log").read_text()
+
+
+@pytest.mark.slow
 def test_jax_on_two_nodes_gives_the_weights_of_one_device_after_a_kill(cluster, train, toys_file, tmp_path):
     command = [
         "srun",

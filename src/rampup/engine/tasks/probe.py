@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.hardware import pick_device, reset_peak_memory
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
@@ -19,7 +20,7 @@ from rampup.engine.training.loop import take_steps
 from rampup.errors import InputError
 from rampup.faults.exceptions import is_out_of_memory, locate
 from rampup.loader.lengths import WINDOW_BATCHES
-from rampup.runs.results import Measurement, Probe
+from rampup.runs.results import LaterEpochs, Measurement, Probe
 from rampup.wording import duration
 
 # All are guesses, which keep a measurement near half a second unless its steps are slow.
@@ -69,6 +70,8 @@ def _try(run: RunContext, settings: dict[str, Any]) -> Measurement:
 
 
 def _measure(run: RunContext, settings: dict[str, Any]) -> Measurement:
+    # Batches by length differ widely, and after a pause workers have several ready. A median would miss the slow ones.
+    is_uneven = run.recipe.group_by_length or run.recipe.workers
     started = time.perf_counter()
     backend = open_backend(run)
     with closing(take_steps(run, backend)) as steps:
@@ -77,21 +80,33 @@ def _measure(run: RunContext, settings: dict[str, Any]) -> Measurement:
         warming_seconds = time.perf_counter() - started
         blocks = [time_steps(run, backend, steps, 1)]
         count = max(1, round(_BLOCK_SECONDS / blocks[0][1]))
-        most_blocks = WINDOW_BATCHES if run.recipe.group_by_length else _BLOCKS
+        most_blocks = WINDOW_BATCHES if is_uneven else _BLOCKS
         while len(blocks) < most_blocks and sum(seconds for _, seconds in blocks) < _ENOUGH_SECONDS:
             blocks.append(time_steps(run, backend, steps, count))
         peak = peak_memory_bytes(run, backend)
         profile = framework_of(run.workload).profile(backend, steps, count * len(blocks)) if run.spec.profile else None
     samples_per_second = statistics.median(rows / seconds for rows, seconds in blocks)
-    if run.recipe.group_by_length:  # Its steps differ widely, and a long one takes the place of several short ones.
+    if is_uneven:
         samples_per_second = sum(rows for rows, _ in blocks) / sum(seconds for _, seconds in blocks)
     return Measurement(
         settings=settings,
         samples_per_second=samples_per_second,
+        later_epochs=_later_epochs(run, backend, count * (len(blocks) - 1) + 1),
         startup_seconds=max(0, warming_seconds - warming_rows / samples_per_second),
         peak_memory_bytes=peak,
         profile=profile,
     )
+
+
+def _later_epochs(run: RunContext, backend: Backend, timed_steps: int) -> LaterEpochs | None:
+    """Takes the same steps again, now that their rows are kept. Workers keep them apart, so they would find few."""
+    feed = run.feeds["train"]
+    if not feed.resident or feed.workers:
+        return None
+    with closing(take_steps(run, backend)) as steps:
+        time_steps(run, backend, steps, WARM_STEPS - 1)
+        rows, seconds = time_steps(run, backend, steps, timed_steps)
+    return LaterEpochs(after_samples=len(feed), samples_per_second=rows / seconds)
 
 
 class _TooSlow(BaseException):

@@ -27,7 +27,7 @@ from rampup.engine.torch.metrics import measure
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.objective import Objective
 from rampup.engine.torch.optimizers import Rates, build_optimizer
-from rampup.engine.torch.padding import Padding, ignored_padding
+from rampup.engine.torch.padding import Padding, ignored_padding, without_zero_weights
 from rampup.engine.torch.staging import stage
 from rampup.engine.torch.state import ModelState, TorchState
 from rampup.errors import InputError
@@ -111,7 +111,8 @@ class TorchBackend:
         if self.run.sharded:
             return None
         loss = partial(self._objective.call, self.run.workload.loss)
-        with self._modes.evaluating(), torch.no_grad(), determinism.without_draws(self.model):
+        model = self.model
+        with self._modes.evaluating(), torch.no_grad(), determinism.without_draws(model), without_zero_weights(model):
             found = ignored_padding(self.run.feeds["train"], loss, self.device)
         return self.run.gather(found)[0]
 

@@ -1,6 +1,7 @@
 """Cutting off the padding that all rows of a batch share, where the loss is shown not to depend on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from rampup.engine.torch.staging import stage
+from rampup.engine.torch.temporary_changes import replaced
 from rampup.loader.batch import map_leaves
 from rampup.loader.feed import Feed
 from rampup.loader.lengths import holds_ids, lengths_of
@@ -17,6 +19,7 @@ from rampup.loader.sources import Arrays, Items
 _SAMPLED_ROWS = 64
 _CHECKED_ROWS = 8  # the shortest of those
 _ROUNDING = 1e-5  # A guess at how far a float32 loss moves when sums get shorter.
+_NEAR_ZERO, _TRAINED_SIZE = 1e-3, 0.1  # of a weight. Both are guesses.
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,17 @@ class Padding:
             return leaf[:, :length].contiguous() if isinstance(leaf, torch.Tensor) else leaf[:, :length]
 
         return map_leaves(cut, batch)
+
+
+@contextmanager
+def without_zero_weights(model: torch.nn.Module) -> Iterator[None]:
+    """Fills the weights that start near zero with noise for a while, since they hide what goes into them."""
+    generator = torch.Generator().manual_seed(0)
+    weights = [each for each in model.parameters() if each.is_floating_point() and not torch.nn.parameter.is_lazy(each)]
+    hiding = [each for each in weights if bool((each.abs() < _NEAR_ZERO).all())]
+    noises = [_TRAINED_SIZE * torch.randn(each.shape, generator=generator).to(each) for each in hiding]
+    with replaced((weight, "data", noise) for weight, noise in zip(hiding, noises, strict=True)):
+        yield
 
 
 def ignored_padding(feed: Feed, loss: Callable[[Any], Any], device: torch.device) -> Padding | None:
