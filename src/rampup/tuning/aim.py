@@ -16,6 +16,7 @@ from rampup.tuning.verdict import FIRST_LOOK, absolute_margin, mean_and_noise, r
 _GAP_SHARE = 0.08  # of all that training gains
 _NOISES_IN_A_GAP = 10
 _LEAST_NOISE = 1 / 8  # of the margin. Three seeds can agree by chance.
+_RESOLUTION, _MOST_CHECKS = 1 / 4, 8  # The first is of the margin.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Aim:
     samples: float
     seconds: float
     lower_bar: Bar | None = None  # for where no recipe surely reaches the other
+    checks: int = 0  # The mean of so many trials tells a recipe's quality to a small part of the margin.
 
 
 def aim_at_prototype(prototype: Prototype) -> Aim:
@@ -39,7 +41,8 @@ def aim_at_prototype(prototype: Prototype) -> Aim:
     gap = max(gap if math.isfinite(gap) else _guessed_gap(prototype, quality), 3 * noise, margin / 2)
     bar = Bar(direction * quality, gap, max(noise, min(_LEAST_NOISE * margin, gap / _NOISES_IN_A_GAP)))
     lower_bar = replace(bar, quality=direction * mean - margin / 2)
-    return Aim(bar, samples, statistics.median(point.seconds for point in reached), lower_bar)
+    checks = min(_MOST_CHECKS, math.ceil((noise / (_RESOLUTION * margin)) ** 2)) if margin else 0
+    return Aim(bar, samples, statistics.median(point.seconds for point in reached), lower_bar, checks)
 
 
 def aim_at_target(prototype: Prototype, target: float) -> Aim:

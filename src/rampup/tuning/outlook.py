@@ -98,7 +98,7 @@ class Outlook:
         """
         points = self.at_the_bar(points[self._is_allowed(points)])[0]
         runs = np.vstack([self._space.at_lengths(points, points[:, LENGTH] + change) for change in _FINAL_LENGTHS])
-        doubt = np.maximum(_LEAST_DOUBT, self.quality.deviation(runs))
+        doubt = np.maximum(_LEAST_DOUBT, self.quality.deviation(runs)) + self.quality.erratic(runs)
         runs = runs[self.quality.mean(runs) >= caution * doubt + noises * self.quality.noise]
         return runs[np.argsort(self.time.seconds(runs), kind="stable")]
 

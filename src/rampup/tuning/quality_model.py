@@ -73,9 +73,14 @@ class QualityModel:
 
     def _misfit(self, points: Points, leads: Points) -> Points:
         """A run of few steps, or one far behind, may not have left the first plateau, and says little of a full one."""
-        steps = self._space.samples * 2 ** points[:, LENGTH] / self._space.batch_sizes(points)
-        misfit: Points = _LEAST_NOISE + _NOISE_FAR_BEHIND * np.maximum(0, -1 - leads) + (_ERRATIC_STEPS / steps) ** 2
+        misfit: Points = _LEAST_NOISE + _NOISE_FAR_BEHIND * np.maximum(0, -1 - leads) + self.erratic(points)
         return misfit
+
+    def erratic(self, points: Points) -> Points:
+        """Gives the noise that runs have for taking so few steps."""
+        steps = self._space.samples * 2 ** points[:, LENGTH] / self._space.batch_sizes(points)
+        noise: Points = (_ERRATIC_STEPS / steps) ** 2
+        return noise
 
     def expect(self, point: Points) -> None:
         """Takes a trial that is about to run as done, with the expected result. The next one then looks elsewhere."""

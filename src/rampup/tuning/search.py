@@ -163,7 +163,8 @@ class Search:
             return []
         finalist = safe[0] if len(safe) else outlook.best
         limit = _WORTH_A_CHANGE * outlook.time.seconds(finalist[None])[0]
-        if any(map(self._is_checked, [finalist, *safe[outlook.time.seconds(safe) <= limit]])):
+        rivals = [finalist, *safe[outlook.time.seconds(safe) <= limit]]
+        if any(self._is_checked(point, max(_CHECKS, self._aim.checks)) for point in rivals):
             return []
         expected = outlook.at_the_bar(finalist[None])[0][0]
         near_the_bar = self._space.at_lengths(finalist[None], min(finalist[LENGTH], expected[LENGTH] + _NEARBY / 3))[0]
@@ -193,6 +194,6 @@ class Search:
         safe = self.outlook.safe(points, _CAUTION, noises=0 if self._aim.lower_bar else 1)
         return safe[self.outlook.time.seconds(safe) < self._aim.seconds / _WORTH_A_CHANGE]
 
-    def _is_checked(self, point: Points) -> bool:
+    def _is_checked(self, point: Points, trials: int = _CHECKS) -> bool:
         nearby = self.points[np.isfinite(self._qualities) & (abs(self.points[:, LENGTH] - point[LENGTH]) <= _NEARBY)]
-        return sum(kind_of(each) == kind_of(point) for each in nearby) >= _CHECKS
+        return sum(kind_of(each) == kind_of(point) for each in nearby) >= trials
