@@ -127,12 +127,12 @@ def test_a_prototype_that_does_not_learn_is_reported_as_such(quick_command, toys
 
 
 def test_a_target_skips_the_reference_and_running_out_of_memory_is_a_result(tmp_path):
-    outcome = rampup.scale(toys.hungry(), target=0.1, out=tmp_path, quiet=True)
+    outcome = rampup.scale(toys.hungry(128), target=0.1, out=tmp_path, quiet=True)
     assert outcome["verdict"] == "reached_target"
     assert outcome["reference"] == []
     assert outcome["speedup"]["estimate"]
     assert "out_of_memory" in {probe["status"] for probe in outcome["probes"]}
-    assert outcome["winner"]["batch_size"] <= 256
+    assert outcome["winner"]["batch_size"] <= 128
 
 
 def test_finished_runs_serve_as_the_reference_only_if_they_are_the_prototype(tmp_path):
