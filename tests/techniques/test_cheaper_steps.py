@@ -73,6 +73,12 @@ def test_a_rare_row_that_draws_from_a_generator_of_its_own_ends_the_keeping():
     assert [kept.take([2, 3, 4, 5]) for _ in range(4)][-1] is None
 
 
+def test_a_missing_value_is_no_sign_of_augmentation():
+    rows = [{"x": torch.tensor([1, torch.nan]), "y": float("nan"), "name": "a"}] * 4
+    kept = resident_rows(Items(rows), 2**30)
+    assert all(kept.take([0, 1]) for _ in range(3))
+
+
 def test_channels_last_gives_the_same_weights(tmp_path):
     rng = np.random.default_rng(0)
     workload = rampup.Workload(

@@ -22,7 +22,9 @@ def test_a_busy_minute_at_any_stage_hardly_changes_the_speed_up(scripted, start)
     idle = scripted().scale()
     busy = scripted(busy=lambda now: start <= now < start + 60).scale()
     assert busy.verdict == "kept"
-    assert busy.speedup.median == pytest.approx(idle.speedup.median, rel=0.2)
+    assert busy.speedup.median == pytest.approx(idle.speedup.median, rel=0.2)  # Its winner may be another.
+    same_winner = scripted().scale(candidate=busy.winner.changes_from(busy.prototype))
+    assert busy.speedup.median == pytest.approx(same_winner.speedup.median, rel=0.05)
 
 
 def test_an_idle_machine_is_never_waited_for_and_gives_no_warning(scripted):

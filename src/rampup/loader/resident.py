@@ -91,6 +91,9 @@ def _is_same_row(first: Any, second: Any) -> bool:
 
 def _is_same(first: Any, second: Any) -> bool:
     """Of an object that is no array and no plain value, nothing is known."""
-    if isinstance(first, _PLAIN):
-        return bool(first == second)
-    return hasattr(first, "nbytes") and first.shape == second.shape and bool((first == second).all())
+    is_plain = isinstance(first, _PLAIN)
+    if not is_plain and not (hasattr(first, "nbytes") and first.shape == second.shape):
+        return False
+    both_missing = (first != first) & (second != second)  # NaN is not equal to itself.
+    is_equal = (first == second) | both_missing
+    return bool(is_equal if is_plain else is_equal.all())

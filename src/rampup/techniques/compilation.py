@@ -5,10 +5,6 @@ from rampup.runs.results import Description
 from rampup.techniques.technique import Settings, Technique
 
 
-def is_compiled(settings: Settings) -> bool:
-    return any(settings.get(key) for key in ("compile", "cuda_graphs", "compile_cache"))
-
-
 def _compile_options(workload: Description, prototype: Recipe) -> list[Settings]:
     return [{"compile": True}] if "compile" in workload.tunable else []
 
@@ -28,6 +24,7 @@ compile_cache = Technique(
     order=85,
     speed_options=_cache_options,
     never_slower=True,
+    compiles_each_shape=True,
 )
 # The start-up times are guesses, which hold until a probe has measured them.
 torch_compile = Technique(
@@ -37,6 +34,7 @@ torch_compile = Technique(
     order=80,
     speed_options=_compile_options,
     startup_seconds=30,
+    compiles_each_shape=True,
 )
 cuda_graphs = Technique(
     title="CUDA graphs",
@@ -45,4 +43,5 @@ cuda_graphs = Technique(
     order=90,
     speed_options=_graph_options,
     startup_seconds=5,
+    compiles_each_shape=True,
 )

@@ -6,13 +6,17 @@ from importlib.metadata import EntryPoint
 from rampup.errors import InputError
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import OPTIMIZER_PREFIX, registered_optimizers, registered_techniques
-from rampup.techniques.technique import OptimizerTechnique, Technique
+from rampup.techniques.technique import OptimizerTechnique, Settings, Technique
 
 
 @cache
 def all_techniques() -> list[Technique]:
     """Gives them in the order in which they are tried, which a resume must find unchanged."""
     return sorted(map(_load, registered_techniques()), key=lambda technique: (technique.order, technique.title))
+
+
+def turned_on(settings: Settings) -> list[Technique]:
+    return [each for each in all_techniques() if any(settings.get(key) for key in each.keys)]
 
 
 def optimizer_of(recipe: Recipe) -> OptimizerTechnique | None:

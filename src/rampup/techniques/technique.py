@@ -25,6 +25,7 @@ class Technique:
         shortens: The part of a step that it works on, such as "data". It is not timed where that part is small.
         never_slower: Its first option is taken without being timed.
         startup_seconds: What it is expected to cost at the start of a run, and again for each batch size.
+        compiles_each_shape: A last batch of another size would cost it time, so the search plans none.
         one_device_only: What was fastest on one device says nothing about several.
         parts: Given the workload, the title and the settings of each rung, if the ladder should show several.
         start_from: Given a recipe and the workload, the recipe to train with, or None where it does not apply.
@@ -40,6 +41,7 @@ class Technique:
     shortens: str | None = None
     never_slower: bool = False
     startup_seconds: float = 0
+    compiles_each_shape: bool = False
     one_device_only: bool = False
     parts: Callable[[Description], Sequence[tuple[str, Settings]]] = lambda workload: ()
 

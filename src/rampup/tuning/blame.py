@@ -15,7 +15,7 @@ _RANKS = r"has stalled for|no sign of life|lost its connection|srun failed|proce
 _PASSING = re.compile("|".join((_SYSTEM_ERRORS, _DISKS, _RANKS)))
 # A compiler and decode workers can run into the system's limits every time, and then the setting is at fault.
 _LIMITS = re.compile(r"InductorError|BackendCompilerFailed|Too many open files|shared memory")
-_EXCEPTION = re.compile(r"(^|line \d+: |\. )[A-Z]\w+: ")  # as `engine.failures.locate` words one
+_EXCEPTION = re.compile(r"(^|line \d+: |\. )[A-Z]\w+: ")  # as `faults.exceptions.locate` words one
 
 
 def blame(message: str, out_of_memory: bool = False) -> Blame:

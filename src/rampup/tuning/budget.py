@@ -15,6 +15,7 @@ from rampup.wording import duration
 # Without a budget, for the probes and the search together. All are guesses.
 _RUNS, _LEAST_SECONDS = 2, 180  # in runs of the prototype, and at least
 _RUNS_ONCE_FOUND, _SECONDS_ONCE_FOUND = 4, 10  # added up, for the search alone, so that a tiny model is soon done
+_MOST_FOR_PROBES = 0.5  # of that
 _IN_HAND = 0.95  # The rest is for a round that takes longer than expected.
 _DISTURBED_FACTOR = 3  # on the real time, however little of it counts
 
@@ -37,8 +38,8 @@ def expected_seconds(request: Request, prototype: Prototype) -> dict[str, float]
     left -= reference
     measurement = prototype.profile.startup_seconds + MEASUREMENT_SECONDS
     sizes = math.log2(max(2, prototype.workload.rows["train"] / prototype.recipe.batch_size))
-    usual = max(_RUNS * run, _LEAST_SECONDS)
-    probe = min((sizes + _SETTINGS_MEASURED) * measurement, PROBES_SHARE * left, usual / 2)
+    usual = _usual_seconds(run)
+    probe = min((sizes + _SETTINGS_MEASURED) * measurement, PROBES_SHARE * left, _MOST_FOR_PROBES * usual)
     winner = _WINNERS_SHARE * run + measurement
     timing = stretch_seconds(run) if request.target is None else measurement
     confirm = min(FIRST_LOOK * (winner + timing), left - probe)
@@ -47,6 +48,10 @@ def expected_seconds(request: Request, prototype: Prototype) -> dict[str, float]
     if request.candidate is not None:
         stages |= {"probe": 0, "search": 0}
     return stages | ({"ladder": _RUNGS * winner} if request.ladder else {})
+
+
+def _usual_seconds(run_seconds: float) -> float:
+    return max(_RUNS * run_seconds, _LEAST_SECONDS)
 
 
 def _once_found(run_seconds: float) -> float:
@@ -72,8 +77,8 @@ class Allowance:
     ) -> None:
         self._budget_seconds, self._timing_seconds, self._spent = budget_seconds, timing_seconds, spent
         self._run_seconds, self._began = run_seconds, spent()
-        whole = _IN_HAND * max(_RUNS * run_seconds, _LEAST_SECONDS)
-        self._usual_seconds = max(whole - probe_seconds, whole / 2)
+        whole = _IN_HAND * _usual_seconds(run_seconds)
+        self._usual_seconds = whole - min(probe_seconds, _MOST_FOR_PROBES * whole)
         self._counted = 0.0
 
     def charge(self, runs: Sequence[Run], expected_seconds: float) -> None:

@@ -31,13 +31,12 @@ class Outlook:
     """
 
     def __init__(self, space: Space, quality: QualityModel, time: TimeModel, failures: Failures, tried: Points) -> None:
-        self._space, self.quality, self.time = space, quality, time
+        self._space, self.quality, self.time, self.failures = space, quality, time, failures
         switches = [
             each.expected_gain > each.slowdown and each.technique.title not in failures.by_technique
             for each in space.switches
         ]
         self.points, self.merits = np.zeros((0, FIRST_SWITCH + len(switches))), np.zeros(0)
-        self._is_allowed = failures.allow
         self._add(tried)
         self._add(self._grid(self.best[FIRST_SWITCH:] if len(self.points) else switches))
         for _ in range(2):
@@ -96,7 +95,7 @@ class Outlook:
 
         The quickest comes first.
         """
-        points = self.at_the_bar(points[self._is_allowed(points)])[0]
+        points = self.at_the_bar(points[self.failures.allow(points)])[0]
         runs = np.vstack([self._space.at_lengths(points, points[:, LENGTH] + change) for change in _FINAL_LENGTHS])
         doubt = np.maximum(_LEAST_DOUBT, self.quality.deviation(runs)) + self.quality.erratic(runs)
         runs = runs[self.quality.mean(runs) >= caution * doubt + noises * self.quality.noise]
@@ -107,7 +106,7 @@ class Outlook:
 
     def _add(self, points: Points) -> None:
         known = {kind_of(point) for point in self.points}
-        fresh = {kind: point for point in points[self._is_allowed(points)] if (kind := kind_of(point)) not in known}
+        fresh = {kind: point for point in points[self.failures.allow(points)] if (kind := kind_of(point)) not in known}
         if fresh:
             points, merits = self.at_the_bar(np.array(list(fresh.values())))
             self.points, self.merits = np.vstack([self.points, points]), np.append(self.merits, merits)

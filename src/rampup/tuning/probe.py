@@ -11,7 +11,7 @@ from scipy.optimize import nnls
 from rampup.recipe import Recipe
 from rampup.runs.results import Description, Measurement, Profile
 from rampup.runs.throughput import knee, seconds_for
-from rampup.techniques.registry import all_techniques
+from rampup.techniques.registry import all_techniques, turned_on
 from rampup.techniques.technique import OptimizerTechnique, Settings, Technique
 from rampup.tuning.trials import Trials
 from rampup.wording import amount, settings_text
@@ -235,8 +235,7 @@ def winners(plain: Measurement, others: Sequence[Measurement], samples: float) -
 
 
 def _is_slow_to_start(settings: Settings) -> bool:
-    slow_keys = [key for technique in all_techniques() if technique.startup_seconds for key in technique.keys]
-    return any(settings.get(key) for key in slow_keys)
+    return any(each.startup_seconds for each in turned_on(settings))
 
 
 def fastest(rivals: Sequence[Measurement], samples: float) -> Measurement:

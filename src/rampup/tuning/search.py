@@ -87,7 +87,7 @@ class Search:
     @property
     def failures(self) -> dict[str, str]:
         """The message of each technique that crashed, by its title."""
-        return Failures(self._space, self.points, self.runs).by_technique
+        return self.outlook.failures.by_technique
 
     @property
     def round_seconds(self) -> float:

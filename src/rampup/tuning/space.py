@@ -11,8 +11,7 @@ from rampup.recipe import Recipe
 from rampup.recipe.scaling import rounded
 from rampup.runs.results import Description, Measurement
 from rampup.runs.throughput import seconds_for
-from rampup.techniques.compilation import is_compiled
-from rampup.techniques.registry import all_techniques, at_batch_size, optimizer_of
+from rampup.techniques.registry import all_techniques, at_batch_size, optimizer_of, turned_on
 from rampup.techniques.technique import OptimizerTechnique, Settings, Technique
 from rampup.techniques.warmup import with_warmup_and_cooldown
 from rampup.tuning.probe import Speeds
@@ -96,7 +95,7 @@ class Space:
     def _epochs(self, samples: float, speed: Measurement) -> float:
         """Where a step is compiled, a last batch of another size would be compiled anew. So there is none."""
         rows, size = self.workload.rows["train"], speed.settings["batch_size"]
-        if not is_compiled(speed.settings):
+        if not any(each.compiles_each_shape for each in turned_on(speed.settings)):
             return rounded(samples / rows)
         epochs, rest = divmod(samples, rows)
         in_whole_steps = epochs + min(rows, math.ceil(rest / size) * size) / rows

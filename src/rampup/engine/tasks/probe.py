@@ -20,6 +20,7 @@ from rampup.engine.training.loop import take_steps
 from rampup.errors import InputError
 from rampup.faults.exceptions import is_out_of_memory, locate
 from rampup.loader.lengths import WINDOW_BATCHES
+from rampup.recipe.schedule import total_samples
 from rampup.runs.results import LaterEpochs, Measurement, Probe
 from rampup.wording import duration
 
@@ -55,8 +56,10 @@ def measurements(run: RunContext, variants: list[dict[str, Any]], ascending: boo
 def _try(run: RunContext, settings: dict[str, Any]) -> Measurement:
     gc.collect()
     reset_peak_memory(pick_device(run.world))
+    rows = run.rows["train"]
+    has_later_epochs = run.spec.kind == "probe" and total_samples(run.recipe, rows) > rows
     try:
-        return _measure(run.with_recipe(run.recipe.replace(**settings | IDLING)), settings)
+        return _measure(run.with_recipe(run.recipe.replace(**settings | IDLING)), settings, has_later_epochs)
     except _TooSlow:
         message = f"It had not taken its first steps after {duration(run.spec.max_seconds or 0)}."
         return Measurement(settings=settings, status="failed", message=message)
@@ -69,7 +72,7 @@ def _try(run: RunContext, settings: dict[str, Any]) -> Measurement:
         return Measurement.model_validate({"settings": settings, "status": status, "message": message})
 
 
-def _measure(run: RunContext, settings: dict[str, Any]) -> Measurement:
+def _measure(run: RunContext, settings: dict[str, Any], has_later_epochs: bool) -> Measurement:
     # Batches by length differ widely, and after a pause workers have several ready. A median would miss the slow ones.
     is_uneven = run.recipe.group_by_length or run.recipe.workers
     started = time.perf_counter()
@@ -88,10 +91,11 @@ def _measure(run: RunContext, settings: dict[str, Any]) -> Measurement:
     samples_per_second = statistics.median(rows / seconds for rows, seconds in blocks)
     if is_uneven:
         samples_per_second = sum(rows for rows, _ in blocks) / sum(seconds for _, seconds in blocks)
+    timed_steps = count * (len(blocks) - 1) + 1
     return Measurement(
         settings=settings,
         samples_per_second=samples_per_second,
-        later_epochs=_later_epochs(run, backend, count * (len(blocks) - 1) + 1),
+        later_epochs=_later_epochs(run, backend, timed_steps) if has_later_epochs else None,
         startup_seconds=max(0, warming_seconds - warming_rows / samples_per_second),
         peak_memory_bytes=peak,
         profile=profile,
