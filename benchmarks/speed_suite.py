@@ -109,19 +109,19 @@ class Lane:
         for seed, folder in enumerate(folders):
             self.rampup(side, "train", "--set", often, "--seed", seed, "--out", folder, "--resume")
 
-    def references(self, but):
+    def references(self, but, sides):
         """Gives the flags for the prototype's runs so far: the first three, and those that a verdict needed."""
         by_seed = {}
-        for pattern in (f"references/{self.name}/*", f"*/{self.name}*/trials/reference-*"):
+        for pattern in (f"references/{self.name}/*", f"{sides}/{self.name}*/trials/reference-*"):
             for folder in sorted(self.out.glob(pattern)):
                 run = read(folder / "result.json") or {}
                 if run.get("status") == "completed" and "curve" in run and but not in folder.parents:
                     by_seed.setdefault(run["seed"], folder)
         return [word for folder in by_seed.values() for word in ("--reference", folder)]
 
-    def scale(self, side, folder, *flags):
+    def scale(self, side, folder, *flags, references_of="*"):
         if not read(folder / "scale.json"):
-            self.rampup(side, "scale", *self.references(but=folder), *flags, "--out", folder, "--resume")
+            self.rampup(side, "scale", *self.references(folder, references_of), *flags, "--out", folder, "--resume")
 
     def optuna(self, side):
         """Gives TPE the checkout's seconds, and has `scale` judge its recipe unless that is clearly the slower."""
@@ -138,7 +138,7 @@ def measure(name, sides, baseline, checkout, free_cores):
     try:
         lane.run_prototype(baseline)
         if "baseline" in sides:
-            lane.scale(baseline, baseline / name)
+            lane.scale(baseline, baseline / name, references_of=baseline.name)  # It cannot read later formats.
         if "checkout" in sides or "optuna" in sides:
             lane.scale(checkout, checkout / name, "--same-code")  # The baseline's runs do not record their code.
         if "optuna" in sides:
