@@ -48,7 +48,7 @@ def suggested(trial, outcome):
         "cooldown": trial.suggest_float("cooldown", 0.2, 1),
         "average": trial.suggest_categorical("average", [None, 0.1]),
     }
-    if workload.table_scale:
+    if workload.table_scale != 1:  # It has embedding tables.
         settings["table_lr_factor"] = trial.suggest_float("table_lr_factor", 1, 10, log=True)
     settings |= {key: trial.suggest_categorical(key, [False, True]) for key in SWITCHES if key in workload.tunable}
     return prototype.replace(**settings)
@@ -89,6 +89,8 @@ def main(search, out):
     with closing(Runner(None, Display(quiet=True))) as runner:
         study.optimize(objective, timeout=outcome.search_seconds)
 
+    if not any(out.glob("trial-*/result.json")):
+        sys.exit(f"Every trial failed, so this is no fair rival. See {out}/trial-0.")
     best = min(passed(), key=lambda each: each.value, default=None)
     if best:
         (out / "recipe.yaml").write_text(recipe_text(recipes[best.number], "The best of Optuna's trials."))
