@@ -1,5 +1,6 @@
 """The two sides' times, from runs that took turns on the machine."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,8 +13,11 @@ _STRETCH_SHARE, _LEAST_STRETCH_SECONDS = 0.05, 2
 
 
 def stretch_seconds(run_seconds: float) -> float:
-    """For how long a stored run of the prototype is repeated after its first step, to set its clock."""
-    return min(run_seconds, max(_LEAST_STRETCH_SECONDS, _STRETCH_SHARE * run_seconds))
+    """For how long a stored run of the prototype is repeated after its first step, to set its clock.
+
+    The root is for runs near a minute, whose steps may be so slow that two seconds hold only a dozen.
+    """
+    return min(run_seconds, max(_LEAST_STRETCH_SECONDS, math.sqrt(run_seconds), _STRETCH_SHARE * run_seconds))
 
 
 @dataclass(frozen=True)
