@@ -21,4 +21,4 @@ def test_the_second_beta_spans_a_twentieth_of_a_short_run(epochs, second):
 
 def test_weight_decay_follows_the_batch_and_the_length():
     recipes = [PROTOTYPE, PROTOTYPE.replace(batch_size=20), PROTOTYPE.replace(epochs=2)]
-    assert [weight_decay.start_from(recipe, WORKLOAD).weight_decay for recipe in recipes] == [3, 6, 1.5]
+    assert [weight_decay.start_from(recipe, WORKLOAD).weight_decay for recipe in recipes] == [1, 2, 0.5]

@@ -10,7 +10,7 @@ from rampup.runs.results import Description
 from rampup.techniques.adam import LIKE_ADAM
 from rampup.techniques.technique import Technique
 
-_SPANS_IN_A_RUN = 3  # at the peak rate. A guess.
+_SPANS_IN_A_RUN = 1  # at the peak rate. In short runs of the benchmark suite, 3 nearly always cost quality.
 
 
 def _with_decay(recipe: Recipe, workload: Description) -> Recipe | None:
