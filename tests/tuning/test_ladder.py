@@ -24,6 +24,7 @@ def test_each_rung_adds_one_technique():
         "Memory kept between steps": {"fused": ("optimizer", "allocator")},
         "Faster embedding look-ups": {"fused": ("optimizer", "allocator", "lookups")},
         "Faster dropout": {"fused": ("optimizer", "allocator", "lookups", "dropout")},
+        "Faster packed LSTMs": {"fused": ("optimizer", "allocator", "lookups", "dropout", "lstm")},
         "Flushed denormals": {"fused": True},
         "4 devices": {"devices": 4},
     }

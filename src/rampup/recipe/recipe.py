@@ -14,7 +14,7 @@ Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
-FusedPart = Literal["optimizer", "allocator", "lookups", "dropout", "denormals", "autotuner"]
+FusedPart = Literal["optimizer", "allocator", "lookups", "dropout", "lstm", "denormals", "autotuner"]
 
 OPTIMIZER_PREFIX = "optimizer."  # of the name of an optimizer's entry point
 

@@ -8,6 +8,7 @@ _EVERYWHERE = {"optimizer": "Fused optimizer", "allocator": "Memory kept between
 _ON_A_CPU = {
     "lookups": "Faster embedding look-ups",
     "dropout": "Faster dropout",
+    "lstm": "Faster packed LSTMs",
     "denormals": "Flushed denormals",
 }
 _ON_A_GPU = {"autotuner": "cuDNN's autotuner"}

@@ -54,3 +54,21 @@ def test_activation_checkpointing_recomputes_the_same_dropout(reentrant):
         found = checkpoint(lambda each: F.dropout(each, 0.5), values, use_reentrant=reentrant)
     found.sum().backward()
     assert torch.equal(values.grad, found.detach())
+
+
+@given(st.lists(st.integers(1, 4), min_size=24, max_size=30), st.booleans(), st.booleans())
+def test_a_packed_lstm_gives_pytorchs_outputs_states_and_gradients(lengths, bidirectional, with_states):
+    torch.manual_seed(0)
+    lstm = torch.nn.LSTM(3, 5, num_layers=2, bidirectional=bidirectional)
+    inputs = torch.randn(4, len(lengths), 3, requires_grad=True)
+    states = tuple(torch.randn(2, 4 if bidirectional else 2, len(lengths), 5)) if with_states else None
+    found = []
+    for kernels in (nullcontext, CpuKernels):
+        with kernels():
+            packed, last = lstm(torch.nn.utils.rnn.pack_padded_sequence(inputs, lengths, enforce_sorted=False), states)
+        values = (packed.data, *last)
+        found.append(
+            (values, torch.autograd.grad(sum(each.sin().sum() for each in values), [inputs, *lstm.parameters()]))
+        )
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert packed.data.grad_fn.name() == "IndexSelectBackward0"

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from rampup.engine.torch import packed_lstm
 from rampup.engine.torch.scalar_tracing.torch_losses import all_keywords
 
 # Below these sizes, PyTorch's own kernels are as fast.
@@ -21,11 +22,11 @@ _FEW_ELEMENTS = 4096
 
 
 class CpuKernels(TorchFunctionMode):
-    """While active, dense embedding look-ups get a faster gradient, and dropout a faster source of bits."""
+    """While active, dense embedding look-ups get a faster gradient, dropout faster bits, and packed LSTMs oneDNN."""
 
-    def __init__(self, lookups: bool = True, dropout: bool = True) -> None:
+    def __init__(self, lookups: bool = True, dropout: bool = True, lstm: bool = True) -> None:
         super().__init__()
-        self._lookups, self._dropout = lookups, dropout
+        self._lookups, self._dropout, self._lstm = lookups, dropout, lstm
         self._groups: dict[tuple[int, int, int], _Groups] = {}
 
     def __torch_function__(
@@ -36,6 +37,8 @@ class CpuKernels(TorchFunctionMode):
             func = self._embedding
         elif func is F.dropout and self._dropout and not _will_be_recomputed():
             func = _dropout
+        elif func is torch.lstm and self._lstm and not kwargs and not _will_be_recomputed():
+            func = packed_lstm.lstm
         return func(*args, **kwargs)
 
     def _embedding(self, ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any) -> Any:

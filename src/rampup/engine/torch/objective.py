@@ -15,7 +15,7 @@ from rampup.engine.torch.kernels import CpuKernels
 from rampup.engine.torch.reduction import is_scalar, total_and_weight
 from rampup.engine.torch.scalar_tracing.watch import Watch
 from rampup.errors import InputError
-from rampup.recipe import Recipe
+from rampup.recipe.recipe import FusedPart, Recipe
 
 
 def splits_loss(run: RunContext) -> bool:
@@ -70,9 +70,9 @@ class Objective(nn.Module):
         share = recipe.batch_size // (run.world.size * recipe.replicas)
         self.usual_rows = min(share, recipe.micro_batch_size or share)
         self._kernels: Callable[[], AbstractContextManager[Any]] = nullcontext
-        lookups, dropout = recipe.fuses("lookups"), recipe.fuses("dropout")
-        if device.type == "cpu" and (lookups or dropout):
-            self._kernels = partial(CpuKernels, lookups, dropout)
+        parts: tuple[FusedPart, ...] = ("lookups", "dropout", "lstm")
+        if device.type == "cpu" and any(map(recipe.fuses, parts)):
+            self._kernels = partial(CpuKernels, *map(recipe.fuses, parts))
         self._rows_first = run.workload.collate is None
         self._is_split = splits_loss(run)
         self.split = SplitLoss()
