@@ -107,7 +107,7 @@ class Confirmation:
         """Repeats the start of a stored run; or all of it, if it was disturbed and the machine is now quiet."""
         prototype, seed = self._prototype, reference.result.seed
         left = self._request.budget_seconds - self._trials.total_seconds
-        seconds = min(run.seconds_at(1) for run in self._earlier) + stretch_seconds(prototype.seconds)
+        seconds = min(run.seconds_at(1) for run in self._earlier) + stretch_seconds(prototype.seconds, left)
         if reference.load.disturbed and not winner.load.disturbed and FIRST_LOOK * prototype.seconds < left:
             seconds = max(seconds, _CLOCK_SLACK * prototype.seconds)
         stretch = self._trials.train("timing", prototype.recipe, seed, f"Timing the prototype, seed {seed}", seconds)

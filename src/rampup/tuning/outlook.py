@@ -97,7 +97,8 @@ class Outlook:
         """
         points = self.at_the_bar(points[self.failures.allow(points)])[0]
         runs = np.vstack([self._space.at_lengths(points, points[:, LENGTH] + change) for change in _FINAL_LENGTHS])
-        doubt = np.maximum(_LEAST_DOUBT, self.quality.deviation(runs)) + self.quality.erratic(runs)
+        least_doubt = _LEAST_DOUBT * max(1, self.quality.roughness)  # On a rough landscape, a cliff may be near.
+        doubt = np.maximum(least_doubt, self.quality.deviation(runs)) + self.quality.erratic(runs)
         runs = runs[self.quality.mean(runs) >= caution * doubt + noises * self.quality.noise]
         return runs[np.argsort(self.time.seconds(runs), kind="stable")]
 

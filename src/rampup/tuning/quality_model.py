@@ -45,7 +45,7 @@ class QualityModel:
 
     def __init__(self, space: Space, bar: Bar, points: Points, qualities: Points) -> None:
         self._space, self._bar, self._points = space, bar, points
-        self._roughness, self.noise = 1.0, _LEAD_AT_ONE_GAP * bar.noise / bar.gap
+        self.roughness, self.noise = 1.0, _LEAD_AT_ONE_GAP * bar.noise / bar.gap
         own = space.prototype.batch_size
         self._critical_batch = _CRITICAL_BY_STEPS * own * math.sqrt(space.samples / own)
         self._surprises = self._noises = np.zeros(0)
@@ -59,7 +59,7 @@ class QualityModel:
 
     def deviation(self, points: Points) -> Points:
         seen = self._kernel(points, self._points)
-        prior = (self._trends(points) ** 2).sum(axis=1) + (self._roughness / 2) ** 2
+        prior = (self._trends(points) ** 2).sum(axis=1) + (self.roughness / 2) ** 2
         deviation: Points = np.sqrt(np.maximum(0, prior - ((seen @ self._precision) * seen).sum(axis=1)))
         return deviation
 
@@ -104,7 +104,7 @@ class QualityModel:
             misfit = (leads - prior_mean) @ cho_solve(root, leads - prior_mean) + (np.log2(factors) ** 2).sum()
             likelihood = log_slopes - misfit / 2 - np.log(root[0].diagonal()).sum()
             if likelihood > best:
-                best, self._roughness, self._surprises, self._noises = likelihood, roughness, leads - prior_mean, noises
+                best, self.roughness, self._surprises, self._noises = likelihood, roughness, leads - prior_mean, noises
                 self.noise = _LEAD_AT_ONE_GAP / math.asinh(1) * noise / gap
 
     def _leads(self, qualities: Points, gap: float, noise: float) -> tuple[Points, Points, float]:
@@ -137,7 +137,7 @@ class QualityModel:
         return waste
 
     def _kernel(self, some: Points, others: Points) -> Points:
-        kernel: Points = self._trends(some) @ self._trends(others).T + self._roughness**2 * self._rest(some, others)
+        kernel: Points = self._trends(some) @ self._trends(others).T + self.roughness**2 * self._rest(some, others)
         return kernel
 
     def _trends(self, points: Points) -> Points:

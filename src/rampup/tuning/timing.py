@@ -12,12 +12,13 @@ from rampup.tuning.verdict import FIRST_LOOK
 _STRETCH_SHARE, _LEAST_STRETCH_SECONDS = 0.05, 2
 
 
-def stretch_seconds(run_seconds: float) -> float:
+def stretch_seconds(run_seconds: float, seconds_left: float = math.inf) -> float:
     """For how long a stored run of the prototype is repeated after its first step, to set its clock.
 
     The root is for runs near a minute, whose steps may be so slow that two seconds hold only a dozen.
     """
-    return min(run_seconds, max(_LEAST_STRETCH_SECONDS, math.sqrt(run_seconds), _STRETCH_SHARE * run_seconds))
+    wanted = max(math.sqrt(run_seconds), _STRETCH_SHARE * run_seconds)
+    return min(run_seconds, max(_LEAST_STRETCH_SECONDS, min(wanted, seconds_left)))
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ def _by_length(data: Tensor, batch_sizes: Tensor, states: Sequence[Tensor], *set
     outputs, hidden, cells = [], [], []
     for piece, (length, first, stop) in zip(pieces, groups, strict=True):
         initial = [state[:, first:stop].contiguous() for state in states]
-        output, last_hidden, last_cell = torch.lstm(piece.unflatten(0, (length, -1)), initial, *settings, False)
+        dense: Any = (piece.unflatten(0, (length, -1)), initial, *settings, False)  # The last is `batch_first`.
+        output, last_hidden, last_cell = torch.lstm(*dense)
         outputs.append(output.flatten(0, 1))
         hidden.append(last_hidden)
         cells.append(last_cell)
