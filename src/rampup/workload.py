@@ -1,22 +1,51 @@
 """The contract between a user's model and the engine. A workload never sees a rank or a collective."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rampup.direction import direction_by_name
 from rampup.errors import InputError
+from rampup.loader.data_loaders import batch_size_of, is_data_loader, is_iterable
 from rampup.loader.feed import Collate, Transform
 from rampup.loader.sources import MEMORY_BUDGET
 from rampup.recipe import Recipe
 from rampup.secrets import redacted
 
+_FOR_TORCH = ("evaluate", "before_step", "after_step", "after_validation")
 _FUNCTIONS = (
     *("model", "loss", "metrics", "final_metrics", "optimizer", "schedule", "collate", "transform"),
-    *("predict", "open_rows", "export_files"),
+    *("predict", "open_rows", "export_files", *_FOR_TORCH),
 )
+
+
+@dataclass(frozen=True)
+class Moment:
+    """What a hook is told.
+
+    Attributes:
+        step: The optimizer steps that are done.
+        epoch: Of the step that is about to be taken or was just taken, from 0.
+        batch: That step's number within its epoch, from 0.
+        ends_epoch: Whether that step is its epoch's last, or the run's.
+        progress: The share of the run that is done, in samples.
+        recipe: As it really runs.
+        optimizer: A rate that a hook sets is scaled by the schedule from there on.
+        state: The hooks' own, and empty at first. It is part of each checkpoint.
+        metrics: The validation scores, for `after_validation`.
+    """
+
+    step: int
+    epoch: int
+    batch: int
+    ends_epoch: bool
+    progress: float
+    recipe: Recipe
+    optimizer: Any
+    state: dict[str, Any]
+    metrics: Mapping[str, float]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,7 +56,8 @@ class Workload:
 
     Attributes:
         model: Builds a fresh model.
-        train: The rows to train on: Parquet paths, a dict of arrays, a table, a data frame or a map-style `Dataset`.
+        train: The rows to train on: Parquet paths, a dict of arrays, a table, a data frame, a `Dataset` or a
+            `DataLoader`.
         loss: `loss(model, batch)` gives one value per row; or `(totals, weights)` per row, such as summed token losses
             and token counts; or one scalar. Where a batch is split, a scalar must be a mean.
         recipe: The prototype.
@@ -35,6 +65,11 @@ class Workload:
         test: The rows that score the best checkpoint. The search never sees them.
         metrics: `metrics(model, batch)` gives the same forms as `loss`, or `Pooled`, by name. The first is the quality
             measure. Without `metrics` the loss is, and lower is better.
+        evaluate: `evaluate(model, batches)` is the user's own loop in place of `metrics`, and gives numbers by name.
+            Every rank runs it on all rows.
+        before_step: `before_step(model, moment)` is called before each optimizer step.
+        after_step: `after_step(model, moment)` is called after each.
+        after_validation: `after_validation(model, moment)` may return True to end the run.
         higher_is_better: The direction of the first metric. By default its name decides, as in "accuracy" or "mae".
         final_metrics: More metrics, too slow for every evaluation. They score only the best checkpoint.
         margin: The loss of quality that `scale` accepts: relative as in "1%", or absolute as in 0.005.
@@ -67,6 +102,10 @@ class Workload:
     valid: Any = None
     test: Any = None
     metrics: Callable[..., Mapping[str, Any]] | None = None
+    evaluate: Callable[[Any, Iterable[Any]], Mapping[str, Any]] | None = None
+    before_step: Callable[[Any, Moment], object] | None = None
+    after_step: Callable[[Any, Moment], object] | None = None
+    after_validation: Callable[[Any, Moment], object] | None = None
     higher_is_better: bool | None = None
     final_metrics: Callable[..., Mapping[str, Any]] | None = None
     margin: str | float = "1%"
@@ -94,6 +133,11 @@ class Workload:
                 raise InputError(f"Workload({name}=...) must be a function, not {type(member).__name__}.")
         if not isinstance(self.recipe, Recipe) or not isinstance(self.fast, Recipe | None):
             raise InputError("A workload's recipe must be a rampup.Recipe, such as Recipe(lr=1e-3, batch_size=64).")
+        if self.metrics and self.evaluate:
+            raise InputError("evaluate takes the place of metrics. Give the workload one of them.")
+        if self.is_jax and (given := [name for name in _FOR_TORCH if getattr(self, name)]):
+            raise InputError(f"Workload({given[0]}=...) is for PyTorch. In JAX, keep such state in the model's own.")
+        self._take_from_loaders()
         if self.schedule and not _takes_progress(self.schedule):
             raise InputError(
                 "schedule(progress) must give a number for a progress from 0 to 1. For a torch scheduler, use "
@@ -108,6 +152,21 @@ class Workload:
                 raise InputError('periods must map names to functions, as in {"monday": lambda: {"train": ...}}.')
             if self.valid is not None:
                 raise InputError("Periods go on from the last weights and not the best, so leave valid= out.")
+
+    def _take_from_loaders(self) -> None:
+        """Their batch sizes and workers are the prototype's, where it states none."""
+        if is_data_loader(self.train):
+            stated, batch_size = self.recipe.model_dump(exclude_unset=True), batch_size_of(self.train)
+            if batch_size not in (stated.get("batch_size", batch_size), self.recipe.micro_batch_size):
+                raise InputError(
+                    f"The DataLoader has batch_size={batch_size} and the recipe {self.recipe.batch_size}. Leave it out "
+                    "of the recipe."
+                )
+            workers = 0 if is_iterable(self.train.dataset) else self.train.num_workers
+            object.__setattr__(self, "recipe", Recipe(**{"batch_size": batch_size, "workers": workers} | stated))
+        sizes = [batch_size_of(each) for each in (self.valid, self.test) if is_data_loader(each)]
+        if sizes and self.eval_batch_size is None:
+            object.__setattr__(self, "eval_batch_size", sizes[0])
 
     @property
     def is_jax(self) -> bool:
@@ -124,7 +183,7 @@ class Workload:
         return self.stated_direction(quality_measure) or 1
 
     def stated_direction(self, quality_measure: str | None) -> int | None:
-        if self.metrics is None:
+        if self.metrics is None and self.evaluate is None:
             return -1
         if self.higher_is_better is None:
             return direction_by_name(str(quality_measure))

@@ -1,8 +1,12 @@
-"""Who this process is among the ranks."""
+"""Who this process is among the ranks, and the cores that it has."""
 
 import os
+import platform
+import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from rampup.errors import InputError
@@ -67,6 +71,17 @@ def core_ids() -> list[int]:
 
 def usable_cores() -> int:
     return len(core_ids())
+
+
+def cpu_name() -> str:
+    return cpu_info("model name") or f"{platform.machine()} CPU"
+
+
+def cpu_info(field: str) -> str:
+    with suppress(OSError):
+        if found := re.search(rf"^(?:{field})\s*:\s*(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return ""
 
 
 def number(variable: str) -> int:

@@ -118,8 +118,8 @@ SOURCES = {
 
 
 def digests(rows, transform=None):
-    workload = SimpleNamespace(train=rows, transform=transform, collate=None, periods=None)
-    feeds = {"train": SimpleNamespace(source=open_source(rows))}
+    workload = SimpleNamespace(train=rows, transform=transform, periods=None)
+    feeds = {"train": SimpleNamespace(source=open_source(rows), collate=None)}
     return data_digests(SimpleNamespace(workload=workload, feeds=feeds, spec=SimpleNamespace(data=None)))
 
 

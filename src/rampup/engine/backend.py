@@ -1,4 +1,4 @@
-"""What the loop asks of a framework: five operations, and a way to take the state out and put it back."""
+"""What the loop asks of a framework: six operations, and a way to take the state out and put it back."""
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -123,3 +123,6 @@ class Backend(Protocol):
         """Waits for the device, and reports on the steps since the last call."""
 
     def evaluating(self) -> AbstractContextManager[Measure]: ...
+
+    def call_hook(self, hook: Callable[..., object], step: Step, metrics: Mapping[str, float]) -> object:
+        """Calls a workload's hook with the model, after a step."""

@@ -5,20 +5,17 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from rampup.distributed.collectives import Ranks, Value
+from rampup.engine.feeds import halves, open_feeds, reading_by
 from rampup.errors import InputError
 from rampup.faults.heartbeat import WAITING, Heartbeat
 from rampup.loader.feed import Feed
-from rampup.loader.lengths import LengthGroups
 from rampup.loader.order import Span
-from rampup.loader.parquet.source import Parquet
 from rampup.loader.randomness import key
-from rampup.loader.resident import resident_rows
-from rampup.loader.sources import byte_size, open_source
 from rampup.recipe import Recipe
-from rampup.recipe.schedule import Step, count_steps, plan_steps, total_samples
+from rampup.recipe.plateau import Plateau
+from rampup.recipe.schedule import Step, count_steps, in_epochs, plan_steps, total_samples
 from rampup.runs.folder import RunFolder
 from rampup.runs.identity import Identity
 from rampup.runs.spec import RunSpec
@@ -60,7 +57,7 @@ class RunContext:
         return (self.recipe.micro_batch_size or math.inf) * self.world.size < largest
 
     def with_recipe(self, recipe: Recipe) -> "RunContext":
-        feeds = {split: _reading_by(recipe, self.workload, feed) for split, feed in self.feeds.items()}
+        feeds = {split: reading_by(recipe, self.workload, feed) for split, feed in self.feeds.items()}
         return dataclasses.replace(self, recipe=recipe, feeds=feeds)
 
     def in_period(self, number: int) -> "RunContext":
@@ -70,7 +67,7 @@ class RunContext:
             raise InputError(f"Period {name} gives {', '.join(changes)}. {_PERIOD_RULE}")
         workload = dataclasses.replace(self.workload, **changes)
         seed = key(self.spec.seed, "period", number)
-        feeds = _open_feeds(workload, self.world, seed, self.recipe)
+        feeds = open_feeds(workload, self.world, seed, self.recipe)
         return dataclasses.replace(self, workload=workload, feeds=feeds, period=number)
 
     def after_periods(self, finished: int) -> "RunContext":
@@ -128,11 +125,14 @@ class RunContext:
 
 def open_splits(spec: RunSpec, world: World, workload: Workload, recipe: Recipe) -> dict[str, Feed]:
     """Opens a run's feeds, and refuses a recipe that does not fit the workload."""
-    feeds = _open_feeds(workload, world, spec.seed, recipe)
+    feeds = open_feeds(workload, world, spec.seed, recipe)
     for name in ("target", "patience"):
         if getattr(recipe, name) is not None and "valid" not in feeds:
             fix = f"Periods cannot have any, so leave {name} out" if workload.periods else "Add some"
             raise InputError(f"A {name} goes by the validation score, but the workload has no valid= rows. {fix}.")
+    _require_validations(workload, recipe, feeds)
+    if recipe.command_choices:
+        raise InputError("command_choices is for a command that `scale` tunes, and not for a workload. Leave it out.")
     if workload.schedule and recipe.grow_batch > 1:
         raise InputError(
             "grow_batch follows the recipe's decay, which the workload's schedule replaces. Leave one out."
@@ -140,55 +140,18 @@ def open_splits(spec: RunSpec, world: World, workload: Workload, recipe: Recipe)
     if workload.periods and recipe.average:
         raise InputError("Periods go on from the last weights and not from an average, so leave average out.")
     if spec.hold_back and "valid" in feeds and "test" not in feeds:
-        feeds["valid"], feeds["test"] = _halves(feeds["valid"])
+        feeds["valid"], feeds["test"] = halves(feeds["valid"])
     return feeds
 
 
-def _open_feeds(workload: Workload, world: World, seed: int, recipe: Recipe) -> dict[str, Feed]:
-    feeds = {}
-    for split in ("train", "valid", "test"):
-        if getattr(workload, split) is not None or split == "train":
-            try:
-                feeds[split] = _reading_by(recipe, workload, _open_feed(workload, split, world, seed))
-            except InputError as error:
-                raise InputError(f"Workload({split}=...): {error}") from None
-    return feeds
-
-
-def _open_feed(workload: Workload, split: str, world: World, seed: int) -> Feed:
-    source = open_source(getattr(workload, split), workload.columns, workload.fill_nulls, workload.memory_budget)
-    layout = source.layout(shuffle=True) if isinstance(source, Parquet) else None
-    training = split == "train"
-    feed = Feed(
-        source,
-        world,
-        seed if training else 0,  # Every seed is scored on the same evaluation rows, random transforms included.
-        shuffle=training or layout is not None,  # In file order every rank would decode every row group.
-        collate=workload.collate,
-        transform=workload.transform,
-        training=training,
-        layout=layout,
-    )
-    feed.require_tensors()
-    return feed
-
-
-def _reading_by(recipe: Recipe, workload: Workload, feed: Feed) -> Feed:
-    """Gives the feed as the recipe wants it read, with nothing kept from another recipe's reading."""
-    copies = (feed.world.local_size or feed.world.size) * (max(1, recipe.workers) if feed.training else 1)
-    resident = resident_rows(feed.source, byte_size(workload.memory_budget) // copies) if recipe.resident else None
-    by_length = None
-    if recipe.group_by_length and feed.training:
-        if workload.is_jax:
-            raise InputError("group_by_length would have JAX compile a step for each length. Leave it out.")
-        by_length = LengthGroups(feed.source, recipe.batch_size)
-    # Each evaluation starts its workers anew, so they would keep nothing.
-    workers = 0 if resident and not feed.training else recipe.workers
-    return dataclasses.replace(feed, workers=workers, resident=resident, by_length=by_length)
-
-
-def _halves(feed: Feed) -> tuple[Feed, Feed]:
-    if len(feed) < 2:
-        raise InputError("One validation row cannot serve both the search and the verdict. Add rows, or test=.")
-    shuffled, middle = partial(dataclasses.replace, feed, shuffle=True), (len(feed) + 1) // 2
-    return shuffled(positions=range(middle)), shuffled(positions=range(middle, len(feed)))
+def _require_validations(workload: Workload, recipe: Recipe, feeds: dict[str, Feed]) -> None:
+    plateau = workload.schedule if isinstance(workload.schedule, Plateau) and not recipe.cooldown else None
+    if "valid" not in feeds and (workload.after_validation or plateau):
+        what = "ReduceLROnPlateau" if plateau else "after_validation"
+        raise InputError(f"{what} follows the validation scores, but the workload has no valid= rows. Add some.")
+    prototypes_epochs = in_epochs(workload.recipe, len(feeds["train"])).epochs
+    if plateau and plateau.steps > math.ceil(prototypes_epochs / recipe.eval_every):
+        raise InputError(
+            f"ReduceLROnPlateau needs {plateau.steps} validations in a run, and the recipe has fewer. Lower "
+            "eval_every, or the steps that from_scheduler was given."
+        )

@@ -1,6 +1,7 @@
 """Metrics over all rows of a split, exactly as one process would compute them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,10 @@ from rampup.engine.context import RunContext
 from rampup.engine.scalars import CHANGES_FORM, Parts, Scalar, metric_refusal
 from rampup.errors import InputError
 from rampup.faults.heartbeat import EVALUATING
+from rampup.loader.batch import Share
+from rampup.loader.order import Span
 from rampup.workload import Pooled, Workload
+from rampup.world import World
 
 Metrics = Callable[..., Mapping[str, Any]]
 
@@ -25,8 +29,26 @@ class LossAsMetric:
         return {"loss": self.loss(model, batch)}
 
 
+@dataclass(frozen=True)
+class OwnLoop:
+    """A workload's `evaluate`. It is measured once, on a share whose data is all the batches."""
+
+    evaluate: Callable[..., Mapping[str, Any]]
+
+    def __call__(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        return self.evaluate(model, [batch])
+
+    def sums(self, scores: Any, rows: int) -> dict[str, Sum]:
+        try:
+            return {name: Sum(float(score) * rows, rows) for name, score in named_metrics(scores).items()}
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError("evaluate must return one number for each name, as in {'accuracy': 0.93}.") from None
+
+
 def quality_metrics(workload: Workload) -> Metrics:
     """The metrics of every evaluation. The first is the quality measure."""
+    if workload.evaluate:
+        return OwnLoop(workload.evaluate)
     return workload.metrics or LossAsMetric(workload.loss)
 
 
@@ -42,6 +64,8 @@ def evaluate(run: RunContext, backend: Backend, split: str, metrics: Metrics) ->
 
 def sums_over(run: RunContext, backend: Backend, split: str, metrics: Metrics) -> dict[str, Sum]:
     """Sums are added over batches and ranks, to be divided once. Pooled metrics see all rows at once, in order."""
+    if isinstance(metrics, OwnLoop):
+        return _by_own_loop(run, backend, split, metrics)
     parts: dict[str, list[Any]] = {}
     functions = {}
     run.heartbeat.mark(EVALUATING)
@@ -64,6 +88,36 @@ def sums_over(run: RunContext, backend: Backend, split: str, metrics: Metrics) -
         name: _pooled(functions[name], pieces) if name in functions else _added(name, pieces, strict)
         for name, pieces in everyones.items()
     }
+
+
+def _by_own_loop(run: RunContext, backend: Backend, split: str, loop: OwnLoop) -> dict[str, Sum]:
+    """Every rank scores all rows, since what the loop keeps between batches cannot be added up. Rank 0's count."""
+    feed = dataclasses.replace(run.feeds[split], world=World())
+    spans = Span(0, 0, len(feed)).cut(run.workload.eval_batch_size or run.workload.recipe.batch_size)
+
+    def batches(shares: Iterator[Share]) -> Iterator[Any]:
+        for share in shares:
+            run.heartbeat.mark(EVALUATING)
+            yield share.data
+
+    run.heartbeat.mark(EVALUATING)
+    with backend.evaluating() as measure, closing(backend.stage(feed, spans)) as shares:
+        sums: Any = measure(loop, Share(_Batches(batches(shares), len(spans)), np.arange(0), len(feed)))
+    return dict(run.gather(sums)[0])
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """It has a length, since loops divide by `len(loader)`."""
+
+    batches: Iterator[Any]
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
+
+    def __len__(self) -> int:
+        return self.count
 
 
 def joined(parts: Sequence[Any]) -> Any:

@@ -17,6 +17,7 @@ from rampup.engine.tasks.doctor import examine
 from rampup.engine.tasks.export import export
 from rampup.engine.tasks.predict import predict
 from rampup.engine.tasks.probe import probe
+from rampup.engine.tasks.profile import profile
 from rampup.engine.tasks.trace import trace
 from rampup.engine.torch.settings import settings_restored
 from rampup.engine.training.train import run_training
@@ -34,6 +35,7 @@ _KINDS = {
     "describe": describe,
     "probe": probe,
     "trace": trace,
+    "profile": profile,
     "bench": benchmark,
     "predict": predict,
     "export": export,
@@ -75,7 +77,7 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
             run = RunContext(spec, folder, world, workload, recipe, feeds, heartbeat, ranks)
             if len(set(ranks.gather(run.fingerprint()))) > 1:
                 raise InputError("The ranks built different data. Seed whatever makes or splits the workload's rows.")
-            if spec.kind != "trace":  # A check is never reused.
+            if spec.kind not in ("trace", "profile"):  # Those are never reused.
                 identity = identity_as_loaded(run, loaded, opened) if world.rank == 0 else run.identity
                 run = dataclasses.replace(run, identity=ranks.gather(identity)[0])
             if spec.auto_batch:

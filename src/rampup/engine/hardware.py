@@ -16,7 +16,7 @@ import torch
 
 from rampup.errors import InputError, UnsupportedError
 from rampup.runs.results import Machine
-from rampup.world import World, usable_cores
+from rampup.world import World, cpu_info, cpu_name, usable_cores
 
 CPU = torch.device("cpu")
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,7 +42,7 @@ def native_precisions(device: torch.device) -> list[str]:
     """The precisions that the hardware has instructions for, the preferred one last."""
     if device.type == "cuda":
         return gpu_precisions(torch.cuda.get_device_capability(device)[0])
-    features = set(_cpu_info("flags|Features").split())
+    features = set(cpu_info("flags|Features").split())
     return ["fp32", "bf16"] if features & {"avx512_bf16", "amx_bf16", "bf16"} else ["fp32"]
 
 
@@ -123,11 +123,4 @@ def _cuda_versions() -> dict[str, str]:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return _cpu_info("model name") or f"{platform.machine()} CPU"
-
-
-def _cpu_info(field: str) -> str:
-    with suppress(OSError):
-        if found := re.search(rf"^(?:{field})\s*:\s*(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return found[1]
-    return ""
+    return cpu_name()

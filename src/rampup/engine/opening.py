@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from rampup.engine.backend import Backend, Traits
 from rampup.engine.context import RunContext
 from rampup.engine.torch.backend import TorchBackend
 from rampup.engine.torch.call_tracing import model_output
-from rampup.engine.torch.profiling import profile_steps
+from rampup.engine.torch.profiling import profile_steps, trace_steps
 from rampup.engine.torch.sanity_check import sanity_check
 from rampup.engine.torch.traits import traits_of
 from rampup.extras import require
 from rampup.loader.batch import Share
 from rampup.recipe.schedule import Step
-from rampup.runs.results import Machine, Profile
+from rampup.runs.results import Machine, Profile, Timeline
 from rampup.workload import Workload
 from rampup.world import World
 
@@ -39,6 +40,7 @@ class Framework:
     peak_memory_bytes: Callable[[Any], int]
     infer: Callable[[Any, Share], None]  # the loss's forward pass alone, in the recipe's precision
     profile: Callable[[Any, Iterator[Step], int], Profile]  # Takes about so many steps, and says where their time goes.
+    timeline: Callable[[Any, Iterator[Step], int, Path | None], Timeline]  # Traces so many steps into a file.
     default_predict: Callable[[Any], Callable[..., Any]]  # for a workload that has no `predict`
 
 
@@ -51,6 +53,7 @@ _TORCH = Framework(
     peak_memory_bytes=lambda backend: hardware.peak_memory_bytes(backend.device),
     infer=TorchBackend.infer,
     profile=profile_steps,
+    timeline=trace_steps,
     default_predict=lambda backend: model_output(backend.run, backend.model, backend.device),
 )
 
@@ -59,7 +62,7 @@ def framework_of(workload: Workload) -> Framework:
     if not workload.is_jax:
         return _TORCH
     require("optax")
-    from rampup.engine.jax import devices
+    from rampup.engine.jax import devices, timeline
     from rampup.engine.jax.backend import JaxBackend, refuse_default_predict
 
     return Framework(
@@ -71,6 +74,7 @@ def framework_of(workload: Workload) -> Framework:
         peak_memory_bytes=lambda backend: devices.peak_memory_bytes(),
         infer=JaxBackend.infer,
         profile=JaxBackend.profile,
+        timeline=timeline.trace_steps,
         default_predict=lambda backend: refuse_default_predict(),
     )
 

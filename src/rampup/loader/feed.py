@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 
 from rampup.errors import InputError
 from rampup.loader.batch import Share
+from rampup.loader.iterables import Stream
 from rampup.loader.lanes import Layout
 from rampup.loader.lengths import LengthGroups
-from rampup.loader.order import Shards, Span, rows_at
+from rampup.loader.order import Order, Shards, Span, rows_at
 from rampup.loader.parquet.advice import layout_warnings
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.parquet.streaming import LaneReader
 from rampup.loader.prefetch import prefetched, read_in_workers
 from rampup.loader.randomness import RowRandom, generator_positions, hashes, key, lent_generators
 from rampup.loader.resident import ResidentRows
+from rampup.loader.sampling import SampledOrder
 from rampup.loader.sources import Items, Range, Source
 from rampup.world import World
 
@@ -39,7 +41,7 @@ class _RandomReader(NamedTuple):
     source: Source
     rows: range
     seed: int | None
-    order: Callable[[Span, int, int | None], NDArray[np.int64]]
+    order: Order
 
     def places(self, span: Span, world: World) -> NDArray[np.int64]:
         places = self.order(span.share(world), len(self.rows), self.seed)
@@ -78,6 +80,8 @@ class Feed:
     pad_to: int = 1  # A shorter share is filled up. No share is empty, so every rank can take every step.
     layout: Layout | None = None  # for Parquet that is streamed
     shards: Shards | None = None
+    sampler: SampledOrder | None = None  # in place of one shuffle
+    drop_last: bool = False  # `positions` then follow the batch size.
     positions: range | None = None  # the part of each epoch that is used, if not all
     resident: ResidentRows | None = None  # which a `Dataset`'s rows are taken from
     by_length: LengthGroups | None = None
@@ -85,7 +89,12 @@ class Feed:
     _transform: _Observed = dataclasses.field(default_factory=_Observed, init=False, compare=False)
 
     def __len__(self) -> int:
-        return len(self.source if self.positions is None else self.positions)
+        return self.drawn if self.positions is None else len(self.positions)
+
+    @property
+    def drawn(self) -> int:
+        """The rows of a whole epoch."""
+        return len(self.sampler or self.source)
 
     def shares(self, spans: Iterable[Span]) -> Generator[Share, None, None]:
         """The shares of `spans`, in order."""
@@ -138,7 +147,7 @@ class Feed:
 
     @property
     def decodes_rows(self) -> bool:
-        return isinstance(self.source, Items) or self.collate is not None
+        return isinstance(self.source, Items | Stream) or self.collate is not None
 
     @property
     def uses_global_generators(self) -> bool:
@@ -151,10 +160,11 @@ class Feed:
     # Which rows
 
     def _epochs(self, spans: Iterable[Span]) -> Iterator[tuple[_RandomReader | LaneReader, Iterator[_Pick]]]:
-        count, seed = len(self.source), self.seed if self.shuffle else None
+        count, seed = self.drawn, self.seed if self.shuffle and not isinstance(self.source, Stream) else None
         for epoch, same_epoch in groupby(spans, key=lambda span: span.epoch):
             rows = self.shards.rows(count, self.world, epoch) if self.shards else range(count)
-            order = self.by_length.rows_at if self.by_length else rows_at
+            own_order = self.by_length or self.sampler
+            order = own_order.rows_at if own_order else rows_at
             reader: _RandomReader | LaneReader = _RandomReader(self.source, rows, seed, order)
             if self.layout and isinstance(self.source, Parquet):
                 reader = LaneReader(self.source, rows, self.layout, seed, epoch)
@@ -176,7 +186,10 @@ class Feed:
     # Reading them
 
     def _read(self, pick: _Pick) -> Share:
-        share = self._finished((pick, Share(self.source.take(pick.places), pick.places, pick.real)))
+        source = self.source
+        rows = pick.places % len(source) if self.sampler else pick.places
+        data = source.take(rows, self.seed, pick.epoch) if isinstance(source, Stream) else source.take(rows)
+        share = self._finished((pick, Share(data, rows, pick.real)))
         return share._replace(data=self.trim(share.data)) if self.trim else share
 
     def _read_in_blocks(self, spans: Iterable[Span], rows: int) -> Iterator[list[tuple[_Pick, Share]]]:
@@ -203,12 +216,13 @@ class Feed:
         return read_in_workers(function, tasks, self.workers)
 
     def _finished(self, task: tuple[_Pick, Share]) -> Share:
-        (epoch, batch, _, _), (data, rows, real) = task
+        (epoch, batch, places, _), (data, rows, real) = task
+        draws = places if self.sampler else rows
         if self.decodes_rows:
-            data = self._collated(data, rows, hashes(rows, key(self.seed, epoch, "read")).tolist())
+            data = self._collated(data, rows, hashes(draws, key(self.seed, epoch, "read")).tolist())
         if self.transform is None:
             return Share(data, rows, real)
-        rng = RowRandom(rows, key(self.seed, epoch, "transform"), batch)
+        rng = RowRandom(draws, key(self.seed, epoch, "transform"), batch)
         if self._transform.draws_globally is False and not (self.workers or self.decodes_rows):
             return Share(self.transform(data, rng, self.training), rows, real)
         with lent_generators() as seed:  # Repeatable, though keyed on the share and not on the row.
@@ -223,12 +237,15 @@ class Feed:
     def _collated(self, data: Any, rows: NDArray[np.int64], seeds: list[int]) -> Any:
         """Python, NumPy and torch are seeded anew for each row of a `Dataset`, so its augmentation is repeatable."""
         with lent_generators() as seed:
-            if isinstance(self.source, Items):
+            if isinstance(self.source, Items | Stream):
                 from torch.utils.data import default_collate
 
                 if self.resident and (items := self.resident.take(rows.tolist())):
                     seed(seeds[-1])
                     return (self.collate or default_collate)(items)
+                if isinstance(self.source, Items) and self.source.only_looks_up:
+                    seed(seeds[-1])
+                    return (self.collate or default_collate)(list(data))
                 items = []
                 for row_seed in seeds:
                     seed(row_seed)

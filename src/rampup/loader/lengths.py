@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rampup.errors import InputError
-from rampup.loader.order import Span, rows_at
+from rampup.loader.order import Order, Span, rows_at
 from rampup.loader.ragged import Ragged
 from rampup.loader.randomness import hashes, key, lent_generators
 from rampup.loader.sources import Arrays, Items, Source
@@ -24,10 +24,10 @@ class LengthGroups:
     It is still a permutation that depends on neither the rank nor what was read before.
     """
 
-    def __init__(self, source: Source, batch_size: int) -> None:
+    def __init__(self, source: Source, batch_size: int, order: Order = rows_at) -> None:
         if not isinstance(source, Arrays | Items):
             raise InputError("group_by_length needs rows in memory or a Dataset. Leave it out.")
-        self._source, self._batch_size = source, batch_size
+        self._source, self._batch_size, self._order = source, batch_size, order
         self._lengths = np.full(len(source), _UNKNOWN, np.int32)  # Each is found when its window is first read.
         self._latest: dict[tuple[int, int, int | None], NDArray[np.int64]] = {}
 
@@ -43,7 +43,8 @@ class LengthGroups:
 
     def _grouped(self, window: Span, count: int, seed: int | None) -> NDArray[np.int64]:
         """The rows of an epoch's short last batch stay as they are."""
-        rows = rows_at(window, count, seed)
+        draws = self._order(window, count, seed)
+        rows = draws % len(self._source)  # A sampler may draw a row again.
         whole = len(rows) - len(rows) % self._batch_size
         if len(unknown := rows[self._lengths[rows] == _UNKNOWN]):
             self._lengths[unknown] = lengths_of(self._source, unknown)
@@ -52,9 +53,9 @@ class LengthGroups:
                     "group_by_length needs a row to be equally long each time that it is read, and this Dataset's are "
                     "not. Draw from the global generator of Python, NumPy or torch, or leave group_by_length out."
                 )
-        batches = rows[np.argsort(self._lengths[rows[:whole]], kind="stable")].reshape(-1, self._batch_size)
+        batches = draws[np.argsort(self._lengths[rows[:whole]], kind="stable")].reshape(-1, self._batch_size)
         shuffled = np.argsort(hashes(np.arange(len(batches)), key(seed or 0, window.epoch, window.start, "groups")))
-        return np.concatenate([batches[shuffled].ravel(), rows[whole:]])
+        return np.concatenate([batches[shuffled].ravel(), draws[whole:]])
 
 
 def has_uneven_rows(source: Source) -> bool:

@@ -1,6 +1,7 @@
 """The order of rows in an epoch: a pure function of (seed, epoch, row count), whatever the batch or world size."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -31,6 +32,10 @@ class Span(NamedTuple):
     def cut(self, size: int) -> list["Span"]:
         starts = range(self.start, self.stop, size)
         return [Span(self.epoch, start, min(start + size, self.stop), self.batch) for start in starts]
+
+
+# Gives the rows at a span's positions, from the number of rows and the seed.
+Order = Callable[[Span, int, int | None], NDArray[np.int64]]
 
 
 class Shards(NamedTuple):

@@ -82,7 +82,7 @@ def _open(source: Any, columns: list[str] | None, fill_nulls: Mapping[str, Any],
         return Items(source)
     raise InputError(
         f"A {type(source).__name__} is not a source of rows. Pass Parquet paths, a dict of arrays, an Arrow table, a "
-        "data frame or a map-style Dataset. If you have a DataLoader, pass its .dataset."
+        "data frame or a map-style Dataset. A DataLoader, with its sampler, serves only in a Workload."
     )
 
 
@@ -184,6 +184,16 @@ class Items:
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    @property
+    def only_looks_up(self) -> bool:
+        """Whether its rows are surely stored as they are, and so need no seed."""
+        from torch.utils.data import Subset, TensorDataset
+
+        dataset = self.dataset
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        return type(dataset) in (TensorDataset, list, tuple)
 
     def take(self, rows: NDArray[np.int64]) -> Iterator[Any]:
         """Each row is decoded only as it is asked for, so that the caller can seed it first."""

@@ -22,7 +22,7 @@ def recipe_text(recipe: Recipe, heading: str) -> str:
     yaml.default_flow_style = None
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
-    yaml.dump({"format": FORMAT, **recipe.model_dump(mode="json")}, text)
+    yaml.dump({"format": FORMAT, **recipe.model_dump(mode="json", exclude={"command_choices"})}, text)
     return "".join(f"# {line}\n" for line in heading.splitlines()) + text.getvalue()
 
 

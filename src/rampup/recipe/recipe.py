@@ -89,6 +89,8 @@ class Recipe(BaseModel):
     checkpoint_seconds: Positive = 600
     stall_seconds: Annotated[float, Field(ge=1)] = 600
 
+    command_choices: tuple[str, ...] = ()  # as NAME=VALUE, for the marks of a command that `scale` tunes
+
     def __init__(self, /, **settings: Any) -> None:
         for key in settings:
             if key not in Recipe.model_fields:

@@ -16,23 +16,34 @@ Rule = Callable[[Tensor, Tensor, dict[str, Any], dict[str, Any]], None]
 Direction = Callable[[Tensor, dict[str, Any], dict[str, Any]], Tensor]
 
 
-class _Tensorwise(torch.optim.Optimizer):
+class _Optimizer(torch.optim.Optimizer):
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Lightning computes the gradients in the `closure`."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            self._update()
+        return loss
+
+    def _update(self) -> None:
+        raise NotImplementedError
+
+
+class _Tensorwise(_Optimizer):
     rule: Rule
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def _update(self) -> None:
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None:
                     self.rule(weight, weight.grad, self.state[weight], group)
 
 
-class _BesideAdamW(torch.optim.Optimizer):
+class _BesideAdamW(_Optimizer):
     direction: Direction
     matrices: set[int]  # by id
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def _update(self) -> None:
         for group in self.param_groups:
             others = []
             for weight in group["params"]:

@@ -123,6 +123,7 @@ def test_flax_keeps_its_dropout_and_batch_statistics_through_a_resume_on_other_r
     assert resumed["metrics"]["valid"]["accuracy"] > 0.5
 
 
+@pytest.mark.slow
 def test_random_draws_go_on_through_a_resume_on_other_ranks(train, tmp_path):
     noisy = partial(train, "jax:mlp", form="dropout", rows=96, epochs=2)
     noisy(out=tmp_path / "run", max_steps=1, devices=2)

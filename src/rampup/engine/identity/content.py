@@ -22,6 +22,10 @@ import torch
 from rampup.digests import digest
 from rampup.engine.context import RunContext
 from rampup.engine.identity.functions import captured, changed_by, function_of, is_users, names_in, writes_files
+from rampup.loader.data_loaders import is_data_loader
+from rampup.loader.feed import Feed
+from rampup.loader.iterables import Stream
+from rampup.loader.order import Span
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.ragged import Ragged
 from rampup.loader.sources import Arrays, Items, Source
@@ -47,7 +51,9 @@ def data_digests(run: RunContext) -> dict[str, dict[str, str]]:
         if getattr(workload, split) is None:  # It is held back from the validation rows.
             continue
         content = _Content()
-        content.add_source(feed.source, [workload.transform, workload.collate])
+        content.add_source(feed.source, [workload.transform, feed.collate])
+        if is_data_loader(getattr(workload, split)):
+            content.add_order(feed)
         digests[split] = content.digest()
         all_seen &= content.holds_rows
         for name, places in content.places.items():
@@ -89,10 +95,19 @@ class _Content:
                 self._add(source.columns[name], folders=[], are_paths=any(makers))
         elif isinstance(source, Items):
             self._add_dataset(source.dataset)
+        elif isinstance(source, Stream):
+            self._note(source.fingerprint())
+            self._add_attributes(source.dataset, ("__iter__", "__len__"), folders=[])
         else:
             self._note(source.fingerprint())
         for maker in makers:
             self._add_captured(maker)
+
+    def add_order(self, feed: Feed) -> None:
+        """What a `DataLoader` adds to its dataset. A sampler goes by the rows that it draws in one epoch."""
+        self._note([feed.shuffle and feed.training, feed.drop_last])
+        if feed.sampler:
+            self._add(feed.sampler.rows_at(Span(0, 0, feed.drawn), feed.drawn, 0), folders=[])
 
     def _note(self, value: object) -> None:
         self._digest.update(repr(value).encode(errors="backslashreplace"))

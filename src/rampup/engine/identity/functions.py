@@ -18,11 +18,15 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any
 
 from rampup.digests import digest
+from rampup.loader.data_loaders import is_data_loader
 from rampup.runs.modules import is_local
 from rampup.secrets import is_secret
 from rampup.workload import Workload
 
-_TRAINED_WITH = ("model", "loss", "metrics", "optimizer", "schedule", "collate", "transform", "train", "valid", "test")
+_TRAINED_WITH = (
+    *("model", "loss", "metrics", "optimizer", "schedule", "collate", "transform", "train", "valid", "test"),
+    *("evaluate", "before_step", "after_step", "after_validation"),
+)
 _NAMESPACES = (Namespace, SimpleNamespace)
 _CHANGING_METHODS = {"append", "extend", "add", "update", "setdefault", "pop", "insert", "clear", "remove", "fill"}
 _WRITING_CALLS = {"write", "write_text", "write_bytes", "touch", "save", "savez", "savez_compressed", "dump", "imwrite"}
@@ -118,6 +122,8 @@ def _described(thing: Any, seen: dict[int, object]) -> Iterator[object]:
     elif isinstance(thing, partial):
         yield from _described(thing.func, seen)
         yield from _arguments([*thing.args, *thing.keywords.values()], seen)
+    elif is_data_loader(thing):
+        yield from _arguments([getattr(thing, name) for name in ("dataset", "sampler", "collate_fn")], seen)
     elif isinstance(thing, MethodType):
         yield from _described(thing.__func__, seen)
         yield from _described(thing.__self__, seen)

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -242,6 +242,9 @@ class JaxBackend:
         if metrics not in self._measures:
             self._measures[metrics] = jax.jit(measure), functions
         return self._measures[metrics]
+
+    def call_hook(self, hook: Callable[..., object], step: Step, metrics: Mapping[str, float]) -> NoReturn:
+        raise InputError("Hooks are for PyTorch. In JAX, keep such state in the model's own.")
 
     def profile(self, steps: Iterator[Step], count: int) -> Profile:
         """XLA fuses the passes and the update, so only the wait for data can be told from the rest."""

@@ -46,7 +46,10 @@ def recipe_as_run(run: RunContext, params: Any) -> Recipe:
 
 def build_optimizer(workload: Workload, recipe: Recipe, params: Any) -> AtRate:
     """Gives a function of a step's rate, which is no constant of the program. The state has one shape at any rate."""
-    at_rate = _chosen(workload, recipe, params)
+    return with_table_rate(_chosen(workload, recipe, params), recipe, params)
+
+
+def with_table_rate(at_rate: AtRate, recipe: Recipe, params: Any) -> AtRate:
     if recipe.table_lr_factor == 1:
         return at_rate
     is_table = jax.tree.map_with_path(lambda path, _: bool(TABLE_NAME.search(jax.tree_util.keystr(path))), params)

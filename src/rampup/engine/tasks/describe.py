@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from rampup.engine.backend import Traits
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import evaluate, quality_metrics
 from rampup.engine.identity import identity_of
 from rampup.engine.opening import framework_of, open_backend
+from rampup.loader.iterables import Stream
 from rampup.runs.results import Description
 
 
@@ -31,12 +33,32 @@ def describe(run: RunContext) -> Description:
         fingerprint=run.fingerprint(),
         own_optimizer=workload.optimizer is not None,
         own_schedule=workload.schedule is not None,
-        tunable=[*traits.tunable, *(["resident"] if _can_be_resident(run) else [])],
+        tunable=tunable_keys(run, traits),
+        extras=_extras(run),
         table_scale=traits.table_scale,
-        decodes_rows=run.feeds["train"].decodes_rows,
+        decodes_rows=workers_can_decode(run),
         untrained=[next(iter(scores.values())) for scores in untrained],
         machine=framework_of(run.workload).machine(),
     )
+
+
+def tunable_keys(run: RunContext, traits: Traits) -> list[str]:
+    return [*traits.tunable, *(["resident"] if _can_be_resident(run) else [])]
+
+
+def workers_can_decode(run: RunContext) -> bool:
+    return run.feeds["train"].decodes_rows and not isinstance(run.feeds["train"].source, Stream)
+
+
+def _extras(run: RunContext) -> list[str]:
+    """An adapter's own hooks and order of rows are left out, since its framework has them anyway."""
+    feed, workload = run.feeds["train"], run.workload
+    sampler = feed.sampler and feed.sampler.sampler
+    parts = {"a sampler": sampler, "a transform": workload.transform}
+    parts |= {name: getattr(workload, name) for name in ("before_step", "after_step", "after_validation")}
+    modules = {name: getattr(each, "func", each).__module__ for name, each in parts.items() if each is not None}
+    extras = [name for name, module in modules.items() if not module.startswith("rampup.adapters")]
+    return extras + ["no shuffling"] * (not feed.shuffle) + ["drop_last"] * feed.drop_last
 
 
 def _can_be_resident(run: RunContext) -> bool:

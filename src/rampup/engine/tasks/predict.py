@@ -17,6 +17,7 @@ from rampup.errors import InputError
 from rampup.faults.exceptions import blaming_the_workload
 from rampup.faults.heartbeat import EVALUATING
 from rampup.loader.feed import Feed
+from rampup.loader.iterables import Stream
 from rampup.loader.order import Span
 from rampup.loader.parquet.files import column_names
 from rampup.loader.parquet.source import Parquet
@@ -49,16 +50,16 @@ def _feed(run: RunContext) -> tuple[Feed, str]:
     else:
         source = run.feeds[split].source
     layout = source.layout(shuffle=False) if isinstance(source, Parquet) else None
-    feed = dataclasses.replace(
-        run.feeds["train"], source=source, layout=layout, seed=0, shuffle=False, training=False, positions=None
-    )
+    in_order: dict[str, Any] = {"shuffle": False, "positions": None, "sampler": None, "by_length": None}
+    feed = dataclasses.replace(run.feeds["train"], source=source, layout=layout, seed=0, training=False, **in_order)
+    feed = dataclasses.replace(feed, collate=run.feeds[split].collate)
     feed.require_tensors()
     return feed, path or ("the workload's own inputs" if own is not None else f"the {split} split")
 
 
 def _new_rows(run: RunContext, path: str) -> Source:
     """Opens those of the workload's columns that the files have. New rows may well lack the labels."""
-    if isinstance(run.feeds["train"].source, Items):
+    if isinstance(run.feeds["train"].source, Items | Stream):
         raise InputError(
             f"The workload's rows come from a Dataset, and it does not say how to make one of {path}. Give it "
             "open_rows=lambda path: path and YourDataset(path)."

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from rampup.engine import hardware
 from rampup.engine.backend import Built, Measure, Sum, Tally
 from rampup.engine.context import RunContext
+from rampup.engine.evaluation import OwnLoop
 from rampup.engine.scalars import Scalar
 from rampup.engine.torch import determinism, fsdp, graph, settings, sparse
 from rampup.engine.torch.batch_norm import BatchNorms
@@ -23,6 +24,7 @@ from rampup.engine.torch.building import build_model, to_channels_last
 from rampup.engine.torch.data_parallel import Replicas
 from rampup.engine.torch.ddp import Reducer
 from rampup.engine.torch.gradients import clip, gradients_of, multiply, total_norm
+from rampup.engine.torch.hooks import Hooks
 from rampup.engine.torch.metrics import measure
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.objective import Objective
@@ -93,6 +95,7 @@ class TorchBackend:
         self._used: list[weakref.ref[nn.Parameter]] = []  # by the first step
         self._own = _OwnTime()
         self.state = TorchState(run, self._model_state, self._modes, self.optimizer, self._rates)
+        self._hooks = Hooks(run, self.recipe, self.model, self.optimizer, self.state)
         self._gradient_norm: float | None = None  # of the last step, if noiseless
         self._losses: list[tuple[Tensor, Tensor | int]] = []  # totals and weights, left on the device
         self.part_done: Callable[[str], None] = lambda part: None  # A profiler listens here.
@@ -179,6 +182,8 @@ class TorchBackend:
         """Back-propagates this rank's total loss over the global row count, then corrects to the true global weight."""
         for parameter in self._parameters:
             parameter.grad = None
+        if before_step := self.run.workload.before_step:
+            self._hooks.call(before_step, step, is_done=False, metrics={})
         self._seed(self.run.spec.seed, "step", step.number)
         if self._reducer and self._model_state.built_buffers:
             self._heartbeat.mark(WAITING, excused=not self._warm)
@@ -205,7 +210,12 @@ class TorchBackend:
             self._losses += parts
         else:
             self.state.skipped_steps += 1
+        if after_step := self.run.workload.after_step:
+            self.call_hook(after_step, step, metrics={})
         self.part_done("optimizer")
+
+    def call_hook(self, hook: Callable[..., object], step: Step, metrics: Mapping[str, float]) -> object:
+        return self._hooks.call(hook, step, is_done=True, metrics=metrics)
 
     def _accumulate(
         self, shares: Iterator[Share], spans: Sequence[Span], factor: float, first: bool, last: bool
@@ -322,6 +332,9 @@ class TorchBackend:
             yield self._measure
 
     def _measure(self, metrics: Callable[[Any, Any], Any], share: Share) -> Mapping[str, Sum | Pooled | Scalar]:
+        if isinstance(metrics, OwnLoop):
+            with self._noise_control():
+                return metrics.sums(self._objective.call(metrics.evaluate, share.data), share.real)
         with self._noise_control(), self._norms.evaluating(share.real):
             measured = measure(self._objective, metrics, share)
             self._norms.end_forward()

@@ -73,7 +73,7 @@ class Objective(nn.Module):
         parts: tuple[FusedPart, ...] = ("lookups", "dropout", "lstm")
         if device.type == "cpu" and any(map(recipe.fuses, parts)):
             self._kernels = partial(CpuKernels, *map(recipe.fuses, parts))
-        self._rows_first = run.workload.collate is None
+        self._rows_first = run.feeds["train"].collate is None
         self._is_split = splits_loss(run)
         self.split = SplitLoss()
         self.without_scalars: list[Callable[..., Any]] = []  # metrics that need no watching

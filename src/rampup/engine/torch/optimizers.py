@@ -1,9 +1,9 @@
 """The optimizer that a recipe or a workload asks for, and the recipe that it really runs."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn, optim
 
@@ -14,7 +14,6 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import optimizer_names
 from rampup.techniques.registry import optimizer_of
 from rampup.wording import settings_text
-from rampup.workload import Workload
 
 _KINDS = {optim.SGD: "sgd", optim.Adam: "adam", optim.AdamW: "adamw"}
 _HYPERPARAMETERS = ("momentum", "betas", "eps", "weight_decay")
@@ -25,6 +24,16 @@ _SCHEDULER = "A scheduler goes in schedule=rampup.from_scheduler(...)."
 IN_THE_MODULE = "Make them part of the module that model() returns, and have the loss take them from there."
 
 
+class Declared(Protocol):
+    """The two members of a workload that say what its optimizer is."""
+
+    @property
+    def optimizer(self) -> Callable[[Any, Recipe], Any] | None: ...
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+
 class BuiltOptimizer(NamedTuple):
     optimizer: optim.Optimizer  # Every group's `lr` is its peak rate.
     recipe: Recipe  # as it really runs
@@ -33,7 +42,7 @@ class BuiltOptimizer(NamedTuple):
 
 
 def build_optimizer(
-    workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str] = ()
+    workload: Declared, recipe: Recipe, model: nn.Module, asked: Collection[str] = ()
 ) -> BuiltOptimizer:
     """The recipe's optimizer, or the workload's own with the settings that are `asked` for or that `recipe` changes."""
     if workload.optimizer is not None:
@@ -63,7 +72,7 @@ def _set_tables_apart(optimizer: optim.Optimizer, model: nn.Module, factor: floa
             optimizer.param_groups.append(group | {"params": found, "lr": factor * group["lr"]})
 
 
-def _own(workload: Workload, recipe: Recipe, model: nn.Module, asked: Collection[str]) -> BuiltOptimizer:
+def _own(workload: Declared, recipe: Recipe, model: nn.Module, asked: Collection[str]) -> BuiltOptimizer:
     """Builds the workload's optimizer as for the prototype, reads its settings, and changes those that are wanted."""
     declared = workload.recipe
     given = recipe.replace(**{key: getattr(declared, key) for key in _SETTINGS}, lr_scaling="none")
@@ -98,7 +107,7 @@ def _wanted(recipe: Recipe, given: Recipe, asked: Collection[str], real_lr: floa
     return wanted
 
 
-def _from_workload(workload: Workload, model: nn.Module, recipe: Recipe) -> optim.Optimizer:
+def _from_workload(workload: Declared, model: nn.Module, recipe: Recipe) -> optim.Optimizer:
     assert workload.optimizer is not None
     with blaming_the_workload("The optimizer cannot be built."):
         optimizer = workload.optimizer(model, recipe)

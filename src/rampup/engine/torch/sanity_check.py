@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from rampup.engine.context import RunContext
-from rampup.engine.evaluation import LossAsMetric, Metrics, named_metrics, quality_metrics
+from rampup.engine.evaluation import LossAsMetric, Metrics, OwnLoop, named_metrics, quality_metrics
 from rampup.engine.hardware import CPU, HALF_TYPES, pick_device
 from rampup.engine.scalars import FOLLOWS_SIZE, Parts, Scalar, loss_refusal, metric_refusal, same_numbers
 from rampup.engine.throwaway_fork import run_aside
@@ -86,6 +86,10 @@ def _try_out(run: RunContext) -> list[str]:
         with without_noise(model):
             _try_loss(run, objective)
     for split, function in _scorings(run):
+        if isinstance(function, OwnLoop):
+            with _blaming(split):
+                _try_a_real_batch(run, split, function)
+            continue
         blaming = _unless_a_real_batch_passes(run, split, function, _metrics_must_add_up(run, split, function))
         with blaming, torch.no_grad(), modes.evaluating(), batch_norm_by_row():
             _try_metrics(run, objective, function, split)

@@ -36,7 +36,7 @@ class ModelState:
     """A model's `state_dict`, with the buffers that it leaves out as far as they have changed since `model()`."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model, self._device = model, device
+        self.model, self.device = model, device
         slots = list(self._buffer_slots())
         self.built_buffers = {name for name, _, _ in slots}
         self._empty = {name for name, module, key in slots if module._buffers[key] is None}
@@ -81,7 +81,7 @@ class ModelState:
         loaded.update({name: value for name, value in current.items() if is_lazy(value) or _is_extra(name, value)})
         for name, value in weights.items():
             if _is_extra(name, value):
-                loaded[name] = _copied(value, partial(_like_current, current=current.get(name), device=self._device))
+                loaded[name] = _copied(value, partial(_like_current, current=current.get(name), device=self.device))
             else:
                 is_sliced = fsdp.is_sharded(current.get(name))
                 loaded[name] = fsdp.copied_like(value, current[name]) if is_sliced else value
@@ -114,7 +114,7 @@ class ModelState:
             if saved is None:
                 module._buffers[key] = None
             elif current is None or not _fits(current, saved, same_types):
-                module._buffers[key] = saved.to(self._device, copy=True)
+                module._buffers[key] = saved.to(self.device, copy=True)
             elif name not in weights and not _equal(current, saved):
                 current.detach().copy_(saved)
 
@@ -135,6 +135,14 @@ class TorchState:
         self._optimizer, self._rates = optimizer, rates
         self.loss_scale = LossScale() if run.recipe.precision == "fp16" else None
         self.skipped_steps = 0
+        self.of_hooks: dict[str, Any] = {}
+
+    def require_storable_hooks(self) -> None:
+        if kind := unstorable(self.of_hooks):
+            raise InputError(
+                f"The hooks' state holds a {kind}, which cannot be saved without pickle. Keep tensors, NumPy arrays "
+                "and plain values there, and make a module part of the model."
+            )
 
     def weights(self) -> dict[str, Any]:
         def copy(tensor: Tensor) -> Tensor:
@@ -156,11 +164,13 @@ class TorchState:
 
     def checkpoint(self) -> dict[str, Any]:
         """Also holds Python's and NumPy's generators, which a model may draw from. Torch's is seeded at every step."""
+        self.require_storable_hooks()
         version, words, gaussian = random.getstate()
         return {
             "weights": self._model_state.taken(),
             "optimizer": self._optimizer.state_dict(),
             "rates": self._rates.state(),
+            "hooks": self.of_hooks,
             "generators": {"python": (version, np.array(words), gaussian), "numpy": np.random.get_state()},
         }
 
@@ -168,6 +178,7 @@ class TorchState:
         self._model_state.load(saved["weights"])
         _load_optimizer(self._optimizer, saved["optimizer"])
         self._rates.resume(saved.get("rates"))
+        self.of_hooks = _copied(saved.get("hooks", {}), lambda each: each.to(self._model_state.device, copy=True))
         if "generators" in saved:
             version, words, gaussian = saved["generators"]["python"]
             random.setstate((version, tuple(words.tolist()), gaussian))

@@ -13,18 +13,14 @@ from rampup.engine.training.loop import Stretch, Training
 
 
 def update_average(training: Training, stretch: Stretch) -> None:
-    """The average decays by a factor of e within the recipe's share of the run.
-
-    It is corrected for its start, as Adam's averages are, so the initial weights are no part of it.
-    """
     progress, now, span = training.progress, stretch.last.averaged_at, training.run.recipe.average
     if now is None or span is None:
         return
-    weights = training.backend.state.weights()
-    share = math.expm1((progress.averaged_at - now) / span) / math.expm1(-now / span)
-    earlier = progress.average or {}
-    progress.average = {name: _moved(earlier.get(name), value, share) for name, value in weights.items()}
-    progress.averaged_at = now
+    share = share_in_average(progress.averaged_at, now, span)
+    progress.average, progress.averaged_at = (
+        moved_average(progress.average, training.backend.state.weights(), share),
+        now,
+    )
     training.sync()
 
 
@@ -39,6 +35,19 @@ def averaged(training: Training) -> Iterator[None]:
     state.load_weights(average)
     yield
     state.load_weights(latest)
+
+
+def share_in_average(before: float, now: float, span: float) -> float:
+    """Gives the weight of a snapshot, from the shares of the run that were done at the last one and are done now.
+
+    The average decays by a factor of e within `span`. It is corrected for its start, as Adam's averages are, so the
+    initial weights are no part of it.
+    """
+    return math.expm1((before - now) / span) / math.expm1(-now / span)
+
+
+def moved_average(average: dict[str, Any] | None, weights: dict[str, Any], share: float) -> dict[str, Any]:
+    return {name: _moved((average or {}).get(name), value, share) for name, value in weights.items()}
 
 
 def _moved(average: Any, latest: Any, share: float) -> Any:

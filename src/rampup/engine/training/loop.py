@@ -7,7 +7,7 @@ comes to the same decision on all of them.
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from rampup.engine.backend import Backend, Sum, Tally
@@ -17,7 +17,16 @@ from rampup.loader.order import Span
 from rampup.recipe.schedule import Step, total_samples
 
 Ending = Literal[
-    "epochs", "max_steps", "target", "patience", "interrupted", "preempted", "diverged", "out_of_time", "no_direction"
+    "epochs",
+    "max_steps",
+    "target",
+    "patience",
+    "after_validation",
+    "interrupted",
+    "preempted",
+    "diverged",
+    "out_of_time",
+    "no_direction",
 ]
 
 _SECONDS_BETWEEN_SYNCS = 0.25  # Often enough for a progress bar and a prompt stop, and too seldom to cost time.
@@ -86,7 +95,7 @@ def _stretches(training: Training) -> Generator[Stretch, None, None]:
     """Takes the remaining steps, and yields at each sync. There is one before each evaluation and at the end."""
     backend, progress = training.backend, training.progress
     stride = 1  # steps from one sync to the next
-    with closing(take_steps(training.run, backend, progress.samples, progress.steps)) as steps:
+    with closing(take_steps(training.run, backend, progress)) as steps:
         for step in steps:
             count = step.number - progress.steps
             if count < stride and not (step.evaluate or step.averaged_at or training.overflowing):
@@ -99,9 +108,10 @@ def _stretches(training: Training) -> Generator[Stretch, None, None]:
             yield stretch
 
 
-def take_steps(run: RunContext, backend: Backend, samples: int = 0, steps: int = 0) -> Generator[Step, None, None]:
+def take_steps(run: RunContext, backend: Backend, progress: Progress | None = None) -> Generator[Step, None, None]:
     """Takes the run's remaining steps, and yields each once it is taken."""
-    feed = run.feeds["train"]
+    feed, progress = run.feeds["train"], progress or Progress()
+    samples, steps = progress.samples, progress.steps
 
     def spans() -> Iterator[Span]:
         for step in run.steps(samples, steps):
@@ -110,6 +120,8 @@ def take_steps(run: RunContext, backend: Backend, samples: int = 0, steps: int =
 
     with closing(backend.stage(feed, spans())) as shares:
         for step in run.steps(samples, steps):
+            if progress.rate_factor != 1:
+                step = replace(step, lr_factor=step.lr_factor * progress.rate_factor)
             run.heartbeat.step = step.number
             backend.step(step, shares, run.micro_spans(step))
             yield step

@@ -26,6 +26,10 @@ class Progress:
     direction: int | None = None  # by which those were chosen
     average: dict[str, Any] | None = None  # of the weights
     averaged_at: float = 0  # the share of the run that it covers
+    plateau_scores: list[float] = field(default_factory=list)
+    rate_factor: float = 1  # that those have led to
+    plateau_turn: int = 0  # the last that was due, of the plateau's
+    hook_turn: int = 0  # and of `after_validation`
 
     @property
     def quality_measure(self) -> str | None:

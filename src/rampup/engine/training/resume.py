@@ -6,6 +6,7 @@ from typing import Any
 
 from rampup.engine.backend import Backend, LossScale, State
 from rampup.engine.context import RunContext
+from rampup.engine.feeds import require_repeatable
 from rampup.engine.identity import identity_of
 from rampup.engine.storage import load_tree
 from rampup.engine.training.checkpoints import RECORDS, in_this_period, newest_sound
@@ -43,6 +44,7 @@ def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | 
         _require_same_steps(run, saved)
     if saved["steps"] > (run.recipe.max_steps or math.inf):
         raise InputError(f"The run has taken {saved['steps']:,} steps already. Raise max_steps or leave it out.")
+    require_repeatable(run.feeds["train"].source, "resumed")
     layout = checkpoint["layout"] and Layout(**checkpoint["layout"])
     run.feeds["train"] = dataclasses.replace(run.feeds["train"], layout=layout)
     _load_state(backend.state, checkpoint["backend"])

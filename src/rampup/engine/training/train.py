@@ -14,7 +14,7 @@ from rampup.engine.context import RunContext
 from rampup.engine.identity import identity_of
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
 from rampup.engine.storage import load_weights, save_weights
-from rampup.engine.training import periods, stopping
+from rampup.engine.training import periods, reacting, stopping
 from rampup.engine.training.averaging import update_average
 from rampup.engine.training.checkpoints import Checkpointer
 from rampup.engine.training.loop import Ending, Hook, Stretch, Training, train
@@ -32,7 +32,7 @@ from rampup.runs.files import write_text
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Result
 
-_FINISHED = ("epochs", "target", "patience")
+_FINISHED = ("epochs", "target", "patience", "after_validation")
 _COMPLETE = (*_FINISHED, "max_steps")
 _RESUMABLE = ("interrupted", "preempted", "max_steps", "no_direction")
 
@@ -74,6 +74,8 @@ def _hooks(run: RunContext, recipe: Recipe, signals: Sequence[int], checkpointer
         validate,
         stopping.on_a_doubtful_direction,
         warn_of_the_curve,
+        reacting.follow_plateau,
+        reacting.call_after_validation,
         stopping.early,
         periods.next_period,
         stopping.at_the_end,
