@@ -2,11 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from rampup.bench import gpus
 from rampup.bench.comparing import compare
 from rampup.bench.outputs import read_metrics
 from rampup.bench.results import Row, Spread, Sweep
 from rampup.bench.scaling import scaling_curves
+from rampup.launch import gpus
 
 
 def row(speeds, devices=1, scaling="strong", status="completed", **metrics):

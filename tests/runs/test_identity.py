@@ -158,6 +158,7 @@ def test_what_only_predict_uses_is_no_part_of_the_code(project):
     assert module_digests(project / "model.py") == before
 
 
+@pytest.mark.slow
 def test_a_sweep_measures_again_what_changed_and_only_that(project, tmp_path, quick_command):
     (project / "script.py").write_text("import parts.sizes\n")
     benchmarks = {

@@ -83,9 +83,8 @@ class Landscape:
         quality, seconds = self.quality(recipe), self.seconds(recipe) * slots**0.4
         noisy = (quality or 0) + np.random.default_rng([self.seed, seed]).normal(0, self.noise)
         point = Evaluation(step=1, samples=1, seconds=seconds, quality=noisy, train_loss=0, metrics={})
-        return Result(
-            status="diverged" if quality is None else "completed", seconds=seconds, curve=[point], recipe=recipe
-        )
+        scores = {"curve": [point], "quality_measure": "score", "metrics": {"valid": {"score": noisy}}}
+        return Result(status="diverged" if quality is None else "completed", seconds=seconds, recipe=recipe, **scores)
 
     def search(self, seconds=150, slots=2, bar=BAR, prototype=PROTOTYPE):
         """Gives the finished search, and the seconds that it took."""

@@ -35,8 +35,7 @@ def build_spec(
     same_code: bool = False,
 ) -> RunSpec:
     """Of `changes`, recipe keys go to the recipe and all others to the workload's function."""
-    if not isinstance(seed, int) or not 0 <= seed < 2**31:
-        raise InputError(f"seed={seed!r} must be a whole number from 0 to {2**31 - 1}.")
+    require_seed(seed)
     if auto_batch := changes.get("batch_size") == "auto":
         changes = {key: value for key, value in changes.items() if key != "batch_size"}
     name = _workload_name(workload)
@@ -60,6 +59,11 @@ def build_spec(
         seed=seed,
         init_from=None if init_from is None else _existing(init_from, "--init-from"),
     )
+
+
+def require_seed(seed: int) -> None:
+    if not isinstance(seed, int) or not 0 <= seed < 2**31:
+        raise InputError(f"seed={seed!r} must be a whole number from 0 to {2**31 - 1}.")
 
 
 def _is_setting(key: str, value: Any, workload: str) -> bool:
@@ -117,7 +121,9 @@ def command_line(verb: str, workload: object, flags: Mapping[str, Any], changes:
         return redacted(f"rampup.{verb}({', '.join(['workload', *arguments])})")
     words = ["rampup", verb, str(workload)]
     if isinstance(given.get("recipe"), Recipe):
-        changes = given.pop("recipe").model_dump(exclude={"devices", "nodes", "target"}) | dict(changes)
+        changes = given.pop("recipe").model_dump(exclude={"devices", "nodes", "target", "command_choices"}) | dict(
+            changes
+        )
     for name, value in given.items():
         for each in value if isinstance(value, list) else [value]:
             words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]

@@ -1,31 +1,27 @@
 """`rampup scale`."""
 
 import math
-import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from rampup.api.request import PathLike, build_spec, command_line, require_alone
 from rampup.api.runner import Runner
+from rampup.api.searching import run_search
 from rampup.disk import expanded
 from rampup.distributed.allocation import allocated_nodes
 from rampup.durations import parse_duration
-from rampup.errors import InputError, RunError
-from rampup.faults.signals import NOTICES, is_preemption, stop_requests
+from rampup.errors import InputError
 from rampup.recipe import Recipe
-from rampup.recipe.file import read_settings, recipe_text
+from rampup.recipe.file import read_settings
 from rampup.report.live import Display
-from rampup.report.tracking import checked_trackers, tracked
-from rampup.runs.files import write_text
-from rampup.runs.folder import RunFolder, claim, out_path, require_free
+from rampup.report.tracking import checked_trackers
+from rampup.runs.folder import RunFolder, out_path, require_free
 from rampup.techniques.registry import all_techniques
 from rampup.tuning import scale as tuning
-from rampup.tuning.outcome import Outcome
 from rampup.tuning.trainable import Request, TrainableWorkload
-from rampup.tuning.trial_folders import finished_trials
 from rampup.workload import Workload
 
 
@@ -109,46 +105,11 @@ def scale(
         require_free(RunFolder(path), spec, resume)
         with closing(runner), tempfile.TemporaryDirectory(prefix="rampup-") as scratch:
             return tuning.plan(request, RunFolder(Path(scratch)), runner)
-    with closing(runner), claim(path, spec, resume) as folder, _requeued_if_preempted(folder):
-        runner.say(f"Writing to {folder.path}. After an interruption, repeat with --out there and --resume.")
-        outcome = tuning.scale(request, folder, runner)
-        _store(outcome, folder, trackers, runner)
-        return folder.returned(outcome)
+    with closing(runner):
+        return run_search(request, spec, path, resume, trackers, runner)
 
 
 def _candidates_settings(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"--candidate {path} is not a file. Give a recipe in YAML, with one `key: value` a line.")
     return read_settings(path)
-
-
-def _store(outcome: Outcome, folder: RunFolder, trackers: Sequence[str], runner: Runner) -> None:
-    from rampup.report.page import render  # Matplotlib takes long to import.
-
-    is_unchanged = outcome.offered == outcome.workload.recipe
-    whose = "The prototype's recipe, unchanged." if is_unchanged else "Confirmed by rampup scale."
-    write_text(folder.path / "recipe.yaml", recipe_text(outcome.offered, f"{whose}\n{outcome.summary}"))
-    outcome.write(folder.outcome)
-    write_text(folder.path / "report.html", render(outcome))
-    with tracked(folder.path, trackers, runner.say) as record:
-        summary = outcome.model_dump(mode="json", include={"speedup", "comparison", "search_seconds"})
-        record(config={"verdict": outcome.verdict, **outcome.offered.model_dump()}, summary=summary)
-
-
-@contextmanager
-def _requeued_if_preempted(folder: RunFolder) -> Iterator[None]:
-    """An unfinished trial starts anew, so a search that has finished none since the last time would never end."""
-    before = finished_trials(folder)
-    with stop_requests(NOTICES) as signals:
-        try:
-            yield
-        except KeyboardInterrupt:
-            if not is_preemption(signals):
-                raise
-            if finished_trials(folder) == before:
-                raise RunError("Time was up before one more trial had finished. Resume with a longer limit.") from None
-            if "SLURM_JOB_ID" in os.environ:
-                write_text(folder.requeue, "")
-            raise RunError(
-                f"Stopped by a signal. The finished trials are kept in {folder.path} for --resume."
-            ) from None

@@ -25,7 +25,7 @@ def use_cache_of(site: str) -> None:
 def prepare(asked: Submission, display: Display, load: bool = True) -> tuple[JobRequest, str]:
     """Gives the job and its script. With `load`, the workload is first loaded here, unless it lives in a container."""
     job, script = plan(asked, cache_folders(), display.say)
-    if load and asked.spec and job.container is None:
+    if load and asked.spec and not asked.spec.command and job.container is None:
         _load(asked.spec, job.folder, display)
     return job, script
 

@@ -16,16 +16,16 @@ import psutil
 
 from rampup.bench.commands import BASH
 from rampup.bench.file import SweepFile
-from rampup.bench.gpus import Gpu, Meter, find_gpus
 from rampup.bench.outdated import command_identity
 from rampup.bench.outputs import read_outcome
 from rampup.bench.plan import Run, Workloads, digest
-from rampup.bench.processes import run_watched
 from rampup.bench.results import Attempt, attempt_folder
 from rampup.errors import InputError, RunError
+from rampup.launch.gpus import Gpu, Meter, find_gpus
 from rampup.launch.pool import Need
 from rampup.launch.slurm import queue
 from rampup.launch.slurm.submit import Submission, plan, submit
+from rampup.launch.watched import run_watched
 from rampup.readers.cache import cache_folders
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Machine
@@ -76,7 +76,10 @@ class Attempts:
         log.parent.mkdir(exist_ok=True)
         done = log.with_suffix(".done")
         try:
-            if not done.exists() and run_watched(words, log, os.environ, stop=self.stop, folder=str(self.home)).status:
+            if (
+                not done.exists()
+                and run_watched(words, log, os.environ, stop=self.stop.is_set, folder=str(self.home)).status
+            ):
                 return f"Step {number} of its preparation failed. See {log}."
         except OSError as error:
             return f"{words[0]} cannot be started: {error.strerror}."
@@ -175,12 +178,12 @@ class Attempts:
             self.words(run, ids, folder),
             folder / "output.log",
             {**os.environ, **visible, **self.variables(run)},
-            stop=self.stop,
+            stop=self.stop.is_set,
             folder=None if run.container else run.folder,
             cores=[] if on_gpus or max(ids) >= len(cores) else [cores[each] for each in ids],
             timeout_seconds=run.timeout_seconds,
             clean_up=[run.container.engine, "rm", "--force", _container_name(folder)] if run.container else ["true"],
-            sample=meter.sample,
+            sample=lambda processes: meter.sample(),
         )
         found, window = read_outcome(run, folder, folder / "output.log", ended.status)
         if found.status != "completed":

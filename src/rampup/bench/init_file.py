@@ -1,6 +1,6 @@
 """The file that `rampup bench --init` writes."""
 
-from rampup.bench.gpus import find_gpus
+from rampup.launch.gpus import find_gpus
 from rampup.world import usable_cores
 
 _TEXT = """\

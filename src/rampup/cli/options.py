@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from rampup.errors import InputError
 
-_NOT_PASSED_ON = ("assignments", "as_json", "more_references")
+_NOT_PASSED_ON = ("assignments", "as_json")
 
 
 def _recipe_flag(text: str) -> Any:

@@ -1,6 +1,7 @@
 """`rampup submit`."""
 
 import dataclasses
+import inspect
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Context, Option, Typer
 
 import rampup
-from rampup.cli import options, output
+from rampup.cli import options, output, scripts
 from rampup.cli.jobs import followed
 from rampup.errors import InputError, RunError
 
@@ -86,6 +87,7 @@ def submit(
 def _with_command(asked: "Submission", context: Context) -> "Submission":
     """Has the inner command parse its own flags, so that a mistake in them shows now and not after the wait."""
     from rampup.api.request import build_spec
+    from rampup.api.scale_command import command_spec
 
     verb, *words = asked.words
     if verb not in _VERBS:
@@ -105,7 +107,11 @@ def _with_command(asked: "Submission", context: Context) -> "Submission":
     if verb == "run":
         first, second = (*flags["command"], "")[:2]
         found["script"] = second if Path(first).name.startswith("python") and second.endswith(".py") else first
+    elif flags.get("valid") is not None:
+        taken = inspect.signature(command_spec).parameters
+        found["spec"] = command_spec(**{name: each for name, each in scripts.arguments(flags).items() if name in taken})
     elif verb != "doctor":
+        flags = scripts.for_a_workload(flags) if verb == "scale" else flags
         changes = options.changes_for(getattr(rampup, verb), flags | {"devices": None, "nodes": None})
         spec = build_spec(flags["workload"], flags["data"], flags["recipe"], flags["seed"], flags["init_from"], changes)
         found["spec"] = spec.replace(kind=verb, same_code=flags["same_code"])

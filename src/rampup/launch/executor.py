@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
+from rampup.launch.command import run_command
+from rampup.launch.command_description import describe_command
 from rampup.launch.local import LocalLauncher
 from rampup.launch.pool import WHOLE_MACHINE, DevicePool, Need
 from rampup.launch.slots import Slot
@@ -82,6 +84,12 @@ class Executor:
 
     def _launch(self, folder: RunFolder, slot: Slot) -> Done:
         spec = RunSpec.read(folder.spec)
+        if spec.command and spec.kind == "describe":
+            describe_command(spec).write(folder.result)
+            return Done(folder)
+        if spec.command:
+            run_command(folder, spec, slot.first_node)
+            return Done(folder)
         if spec.nodes > 1 or slot.first_node is not None or steps.PYTHON_VARIABLE in os.environ:
             steps.run_step(folder, spec.nodes, spec.ranks_per_node, slot.first_node)
             return Done(folder)

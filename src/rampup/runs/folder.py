@@ -30,7 +30,7 @@ _OF_AN_ATTEMPT = re.compile(
     r"rank-\d+\.(beat\.json|failure\.json|stack\.txt|fault\.txt)|\..+\.\d+\.partial|\.trouble|failure\.json|requeue"
 )
 _OF_A_RUN = re.compile(
-    r"(spec|result|batch|workload|finished|attempt)\.json|metrics\.jsonl|model\.safetensors|(rank-\d+|output)\.log|\.lock"
+    r"(spec|result|batch|workload|finished|attempt|trace)\.json|metrics\.jsonl|model\.safetensors|(rank-\d+|output)\.log|\.lock"
 )
 _OF_A_JOB = re.compile(r"job\.(json|sbatch)|exit-status|output\.log")
 _CHECKPOINT = re.compile(r"step-\d+-[0-9a-f]{8}\.(safetensors|damaged)|\.+unnamed(\.\d+\.partial)?")
@@ -55,6 +55,8 @@ class RunFolder:
     outcome = _Entry("scale.json")  # what `scale` writes in place of a result
     model = _Entry("model.safetensors")
     events = _Entry("metrics.jsonl")
+    output = _Entry("output.log")  # of a user's command
+    timeline = _Entry("trace.json")  # of a profile, for Perfetto
     periods_plot = _Entry("periods.png")
     batch_choice = _Entry("batch.json")
     checkpoints = _Entry("checkpoints")
@@ -196,7 +198,7 @@ def require_free(folder: RunFolder, spec: RunSpec | None, resume: bool) -> RunSp
 def _require_resumable(folder: RunFolder, spec: RunSpec, earlier: RunSpec, resume: bool, has_identity: bool) -> None:
     conflict = spec.conflict(earlier)
     if not resume:
-        or_resume = "" if conflict or spec.kind == "check" else ", or pass --resume to continue it"
+        or_resume = "" if conflict or spec.kind in ("check", "profile") else ", or pass --resume to continue it"
         raise InputError(f"{folder.path} already holds a run. Choose another --out{or_resume}.")
     result = Result.read_if_sound(folder.result)
     if folder.result.exists() and folder.model.exists() and not (result or has_identity):

@@ -12,6 +12,7 @@ _NOT_LOCAL = (Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")))
 
 # Members of a workload that take no part in training, and that users add once they have a model.
 _AFTER_TRAINING = {"predict", "open_rows", "export_files", "margin", "data_label"}
+_MAKERS = ("Workload", "from_keras", "from_lightning", "from_trainer")
 
 
 def is_local(path: Path) -> bool:
@@ -48,7 +49,7 @@ def _what_training_runs(tree: ast.Module) -> ast.Module:
     tree.body = [each for each in tree.body if not _is_main_block(each)]
     used_before = _names(tree)
     for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and ast.unparse(call.func).endswith(("Workload", "from_keras")):
+        if isinstance(call, ast.Call) and ast.unparse(call.func).endswith(_MAKERS):
             call.keywords = [each for each in call.keywords if each.arg not in _AFTER_TRAINING]
     unused = used_before - _names(tree)
     tree.body = [each for each in tree.body if not (isinstance(each, ast.FunctionDef) and each.name in unused)]

@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from rampup.errors import InputError, OutOfMemoryError, RunError, UnsupportedError
 from rampup.recipe import Recipe
+from rampup.runs.command import Command
 from rampup.runs.files import Record, Score, Stored
 from rampup.runs.identity import Identity
 
@@ -70,7 +71,7 @@ class Result(Identified):
 
     status: Status
     message: str | None = None
-    stopped_by: Literal["epochs", "max_steps", "target", "patience"] | None = None
+    stopped_by: Literal["epochs", "max_steps", "target", "patience", "after_validation"] | None = None
     metrics: dict[str, dict[str, Score]] = {}  # by split, then by name
     quality_measure: str | None = None
     direction: int = 1  # +1 if higher quality is better, else -1
@@ -127,6 +128,8 @@ class Description(Identified):
     decodes_rows: bool
     untrained: list[Score]  # the test quality of fresh models
     machine: Machine
+    extras: list[str] = []  # what its training has beyond shuffled rows and a loss, such as a sampler
+    command: Command | None = None  # if it describes one. Its rows and steps are then guesses.
 
 
 class Profile(Record):
@@ -153,6 +156,27 @@ class Measurement(Record):
     later_epochs: LaterEpochs | None = None
     peak_memory_bytes: int = 0
     profile: Profile | None = None
+
+
+class Timeline(Record):
+    """What the framework's profiler saw of a step, in seconds. Its own overhead is in them."""
+
+    operators: dict[str, float]  # each without those that it calls
+    copies_seconds: float = 0  # between the host and the device
+    collectives_seconds: float = 0  # which may overlap with the backward pass
+
+
+class StepProfile(Stored):
+    """What `profile` finds."""
+
+    recipe: Recipe
+    measurement: Measurement
+    timeline: Timeline
+    world_size: int
+    tunable: list[str]
+    decodes_rows: bool
+    data_label: str | None
+    machine: Machine
 
 
 class Probe(Identified):

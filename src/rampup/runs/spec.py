@@ -6,11 +6,14 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from rampup.runs.command import Command
 from rampup.runs.files import Stored
 from rampup.runs.identity import FREE_ON_RESUME
 from rampup.secrets import REFERENCE, hidden
 
-Kind = Literal["train", "describe", "probe", "trace", "check", "scale", "doctor", "bench", "predict", "export"]
+Kind = Literal[
+    "train", "describe", "probe", "trace", "check", "scale", "doctor", "bench", "predict", "export", "profile"
+]
 
 
 class RunSpec(Stored):
@@ -31,6 +34,7 @@ class RunSpec(Stored):
     same_code: bool = False  # The user vouches that changes to the code leave earlier work valid.
 
     # Set by `scale`.
+    command: Command | None = None  # that runs in place of a workload, which then only gives it a name
     score: Literal["none", "valid", "test", "all"] = "all"  # how far the model is scored; "all" adds final metrics
     hold_back: bool = False  # without test rows, use half of the validation rows as such
     max_seconds: float | None = None

@@ -20,6 +20,10 @@ def _steps(outcome: Outcome, out_of_time: bool) -> Iterator[str]:
             f"The seeds differ too much to resolve a margin of {comparison.margin:.2g}. If a loss of "
             f"{-comparison.low:.2g} would do, repeat with --resume and a --margin above that. More test rows help too."
         )
+    if outcome.workload.command:
+        yield "Mark more of the command: its rate, its batch size, its length, and any switch that may make it faster."
+        yield "As a workload, it would also get faster optimizers, schedules and steps."
+        return
     if outcome.winner and comparison and comparison.verdict != "kept":
         yield "Copy the winner's settings into a file, give it more epochs, and have it judged with --candidate."
     profile = outcome.profiles["prototype"].profile

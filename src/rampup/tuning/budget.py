@@ -36,10 +36,10 @@ def expected_seconds(request: Request, prototype: Prototype) -> dict[str, float]
             f"{duration(left)}.{prototype.doubt} Raise --budget, or skip it with --reference or --target."
         )
     left -= reference
-    measurement = prototype.profile.startup_seconds + MEASUREMENT_SECONDS
+    measurement = MEASUREMENT_SECONDS + (prototype.profile.startup_seconds if prototype.profile else 0)
     sizes = math.log2(max(2, prototype.workload.rows["train"] / prototype.recipe.batch_size))
     usual = _usual_seconds(run)
-    probe = min((sizes + _SETTINGS_MEASURED) * measurement, PROBES_SHARE * left, _MOST_FOR_PROBES * usual)
+    probe = min((sizes + _SETTINGS_MEASURED) * measurement, PROBES_SHARE * left, most_probe_seconds(run))
     winner = _WINNERS_SHARE * run + measurement
     timing = stretch_seconds(run) if request.target is None else measurement
     confirm = min(FIRST_LOOK * (winner + timing), left - probe)
@@ -48,6 +48,10 @@ def expected_seconds(request: Request, prototype: Prototype) -> dict[str, float]
     if request.candidate is not None:
         stages |= {"probe": 0, "search": 0}
     return stages | ({"ladder": _RUNGS * winner} if request.ladder else {})
+
+
+def most_probe_seconds(run_seconds: float) -> float:
+    return _MOST_FOR_PROBES * _usual_seconds(run_seconds)
 
 
 def _usual_seconds(run_seconds: float) -> float:

@@ -27,6 +27,10 @@ class Run:
     cost_seconds: float = 0  # start-up included
 
     @property
+    def has_score(self) -> bool:
+        return self.result.status == "completed" and self.result.best is not None
+
+    @property
     def pace(self) -> float:
         """Seconds for each sample, validation included."""
         return self.result.seconds / max(1, self.result.samples)

@@ -111,7 +111,7 @@ class Confirmation:
         if reference.load.disturbed and not winner.load.disturbed and FIRST_LOOK * prototype.seconds < left:
             seconds = max(seconds, _CLOCK_SLACK * prototype.seconds)
         stretch = self._trials.train("timing", prototype.recipe, seed, f"Timing the prototype, seed {seed}", seconds)
-        self._say(f"  prototype, seed {seed}: {summary.stretch(stretch.result, reference)}")
+        self._say(f"  prototype, seed {seed}: {summary.stretch(prototype.workload, stretch.result, reference)}")
         return stretch
 
     def _against_prototype(self) -> Finding:

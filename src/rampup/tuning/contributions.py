@@ -16,6 +16,8 @@ _WITH_OWN_OPTIMIZER = "Batch, rate, schedule and cheaper steps, with the prototy
 
 def probed_contributions(speeds: Speeds, prototype: Recipe, winner: Recipe | None) -> Iterator[Contribution]:
     changed = winner.changes_from(prototype) if winner else {}
+    for title in speeds.failures.keys() - {technique.title for technique in all_techniques()}:  # a command's choices
+        yield Contribution(title=title, basis="failed", message=speeds.failures[title])
     for technique in all_techniques():
         title, is_used = technique.title, any(key in changed for key in technique.keys)
         if title in speeds.failures:
@@ -45,7 +47,7 @@ def searched_contributions(search: Search, space: Space, prototype_seconds: floa
     if own is not None and winner is not None:
         gain = prototype_seconds * 2 ** outlook.at_the_bar(own[None])[1][0]
         yield Contribution(
-            title=_WITH_OWN_OPTIMIZER,
+            title="Batch, rate and length" if space.workload.command else _WITH_OWN_OPTIMIZER,
             basis="modelled",
             gain=gain,
             is_used=True,

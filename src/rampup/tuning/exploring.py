@@ -9,7 +9,9 @@ from rampup.recipe import Recipe
 from rampup.runs.results import Measurement
 from rampup.tuning import summary
 from rampup.tuning.aim import aim_at_prototype, aim_at_target
-from rampup.tuning.budget import Allowance
+from rampup.tuning.budget import Allowance, most_probe_seconds
+from rampup.tuning.command_probe import CommandProber
+from rampup.tuning.command_space import CommandSpace
 from rampup.tuning.contributions import probed_contributions, searched_contributions
 from rampup.tuning.outcome import Contribution, Trial
 from rampup.tuning.patience import REPEATED_RUNS
@@ -69,9 +71,12 @@ class Explorer:
         request, trials, workload = self._request, self._trials, self._workload
         self._say("\nProbe")
         deadline = trials.total_seconds + PROBES_SHARE * (request.budget_seconds - trials.total_seconds)
-        prober = Prober(
-            trials, workload, self._prototype.recipe, self._prototype.profile.profile, self._aim.samples, deadline, seed
-        )
+        prototype = self._prototype
+        if workload.command:
+            deadline = min(deadline, trials.total_seconds + most_probe_seconds(prototype.seconds))
+            return CommandProber(trials, workload.command, prototype.recipe, prototype.seconds, deadline, seed).probe()
+        profile = prototype.profile.profile if prototype.profile else None
+        prober = Prober(trials, workload, prototype.recipe, profile, self._aim.samples, deadline, seed)
         speeds = prober.probe(request.devices or max(1, workload.machine.gpus), request.nodes)
         self._found.probes = speeds.everything
         if not speeds.by_batch:
@@ -83,7 +88,11 @@ class Explorer:
         slots = self._slots(speeds)
         beside = f", with {len(slots)} trials side by side" if slots else ""
         self._say(f"\nSearch for a validation {workload.quality_measure} of {score(self._found.bar)}{beside}")
-        space = Space(workload, prototype.recipe, speeds, aim.samples, prototype.evaluation_seconds)
+        space = (
+            CommandSpace(workload, prototype.recipe, speeds, aim.samples)
+            if workload.command
+            else Space(workload, prototype.recipe, speeds, aim.samples, prototype.evaluation_seconds)
+        )
         search = Search(Problem(space, aim, workload.direction, request.search_seeds, max(1, len(slots))))
         self._run_rounds(search, slots, self._allowance(speeds))
 
@@ -129,6 +138,9 @@ class Explorer:
         """Each has room for the largest of the recipes that the probe has left."""
         if self._runner.is_a_rank:
             return []
+        if command := self._workload.command:  # Without a folder each, its runs could write to the same files.
+            nodes = self._request.nodes if "out" in command.marks else 1
+            return slots_for(gpus=0, devices=1, nodes=1, threads=1, most_here=1, most_nodes=nodes)
         machine = self._workload.machine
         recipes = [self._prototype.recipe.replace(**each.settings) for each in speeds.by_batch]
         devices, nodes = max(each.devices for each in recipes), max(each.nodes for each in recipes)

@@ -17,7 +17,7 @@ class Failures:
     def __init__(self, space: Space, points: Points, runs: Sequence[Run]) -> None:
         self._space = space
         trials = [(point, run.result) for point, run in zip(points, runs, strict=True)]
-        self._scored = [point for point, result in trials if result.status == "completed" and result.best]
+        self._scored = [point for point, run in zip(points, runs, strict=True) if run.has_score]
         self._crashes = [(point, result.message or "") for point, result in trials if result.status == "failed"]
         self._too_large = math.inf  # the place of the smallest batch that crashed by itself
         self._limits: list[tuple[Points, int]] = []  # a point, and the column in which it went too far

@@ -8,7 +8,7 @@ from rampup.runs.identity import difference
 from rampup.runs.results import Description
 from rampup.runs.spec import RunSpec
 from rampup.tuning.trainable import Trainable
-from rampup.tuning.trial_folders import TrialFolders
+from rampup.tuning.trial_folders import TrialFolders, finished_trials
 from rampup.tuning.trials import Runner, Trials, start
 
 
@@ -21,7 +21,7 @@ def open_search(trainable: Trainable, folder: RunFolder, runner: Runner, untrain
 
     # Format 1 stored a recipe as declared, which a workload's own optimizer may not have followed.
     misstated = bool(earlier and earlier.format == 1 and earlier.own_optimizer and earlier.recipe != workload.recipe)
-    if earlier is None:
+    if earlier is None or (workload.command and not finished_trials(folder)):  # Its first run may have failed.
         workload.write(stored)
     else:
         identity = earlier.identity.without_recipe() if misstated else earlier.identity

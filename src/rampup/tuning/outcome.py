@@ -68,6 +68,7 @@ class Outcome(Stored):
     runs_to_repay: int | None = None  # after this many runs, the time saved exceeds all that was spent
     prototype: Recipe
     winner: Recipe | None = None
+    winner_command: str | None = None  # for a shell, once the winner of a command is confirmed
     reference: list[Trial] = []  # on the clock of the confirmation
     bar: float | None = None  # the validation quality that the search aimed at
     search: list[Trial] = []

@@ -13,7 +13,6 @@ from rampup.tuning.space import FIRST_SWITCH, LENGTH, OPTIMIZER, Points, Space
 from rampup.tuning.time_model import TimeModel
 
 # All are guesses.
-_RATES = np.arange(-8, 8.1, 2 / 3)
 _CONTENDERS, _WORTH_A_TRIAL, _SWITCHED = 160, 50, 12
 _HOPE = 1.5  # standard deviations, by which a contender may be better than expected
 _LEAST_DOUBT = 0.2  # doublings. A winner that falls just short costs many seeds, and often the verdict.
@@ -113,7 +112,8 @@ class Outlook:
             self.points, self.merits = np.vstack([self.points, points]), np.append(self.merits, merits)
 
     def _grid(self, switches: Sequence[float] | Points) -> Points:
-        settings = itertools.product(range(len(self._space.optimizers)), range(len(self._space.sizes)), _RATES)
+        space = self._space
+        settings = itertools.product(range(len(space.optimizers)), range(len(space.sizes)), space.rates)
         return np.array([[*each, -2, *switches] for each in settings], float)
 
     def _switched(self, points: Points) -> Points:

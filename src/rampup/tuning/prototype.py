@@ -26,7 +26,7 @@ _POINTS_ON_CURVE = 8
 
 
 class Prototype:
-    """Making one checks the margin and the given references, and times a few steps."""
+    """Making one checks the margin and the given references, and times a few steps, or a command's first run."""
 
     def __init__(self, request: Request, trials: Trials, workload: Description) -> None:
         self._request, self._trials, self.workload = request, trials, workload
@@ -39,27 +39,31 @@ class Prototype:
             if given is None
             else in_epochs(given, workload.rows["train"])
         )
-        self._probed = self._probe(insist=False)
+        self._probed = None if workload.command else self._probe(insist=False)
+        if workload.command:
+            self.add_run()
 
     @property
-    def profile(self) -> Measurement:
-        return self._probed.measurements[0]
+    def profile(self) -> Measurement | None:
+        """A command has none."""
+        return self._probed.measurements[0] if self._probed else None
 
     @property
     def doubt(self) -> str:
         """What to add to a sentence that rests on the few steps that were timed."""
-        return " Other work kept the machine busy, so it may take far less." if self._probed.load.disturbed else ""
+        is_disturbed = (self._probed or self.runs[0]).load.disturbed
+        return " Other work kept the machine busy, so it may take far less." if is_disturbed else ""
 
     @property
     def estimated_seconds(self) -> float:
         """Of one run, from the few steps that were timed."""
-        return self._estimate(self.profile)
+        return self._estimate(self.profile) if self.profile else self.runs[0].result.seconds
 
     @property
     def results(self) -> list[Result]:
         """Its runs, the disturbed ones at the best pace that any has shown."""
         paces = [run.pace for run in self.runs]
-        if all(run.load.disturbed for run in self.runs):
+        if self.profile and all(run.load.disturbed for run in self.runs):
             paces.append(1 / self.profile.samples_per_second)
         return [no_slower_than(run.result, min(paces)) if run.load.disturbed else run.result for run in self.runs]
 
@@ -79,7 +83,7 @@ class Prototype:
         return absolute_margin(self.margin_given, mean_and_noise(self.results, "test")[0])
 
     def profile_again_if_disturbed(self) -> None:
-        self._probed = self._probe(insist=True)
+        self._probed = self._probed and self._probe(insist=True)
 
     def estimate_beside(self, seed: int) -> tuple[float, bool]:
         """Times a few steps now. Returns the seconds of a run at that pace, and whether they were disturbed."""
@@ -122,7 +126,8 @@ def is_scored(run: Result) -> bool:
 def _evaluated_often(prototype: Recipe) -> Recipe:
     """The time to reach a quality is read off the curve, so a coarse curve would flatter the speed-up."""
     halvings = max(0, math.ceil(math.log2(prototype.eval_every * _POINTS_ON_CURVE / prototype.epochs)))
-    return prototype.replace(eval_every=prototype.eval_every / 2**halvings)
+    patience = prototype.patience and prototype.patience * 2**halvings  # It waits for as many samples.
+    return prototype.replace(eval_every=prototype.eval_every / 2**halvings, patience=patience)
 
 
 def _read_references(paths: Sequence[Path], ours: Trainable, workload: Description) -> list[Run]:
@@ -152,11 +157,16 @@ def _mismatch(run: Result, theirs: RunSpec, ours: Trainable, workload: Descripti
         return "it does not record its code (if that is unchanged, add --same-code)"
     if "test" not in run.metrics:
         return "it has no test score"
-    if changes := run.recipe.changes_from(workload.recipe.replace(eval_every=first.recipe.eval_every)):
+    if changes := run.recipe.changes_from(_validated_like(first.recipe, workload.recipe)):
         return f"unlike the prototype it has {settings_text(changes)}"
     if (run.machine.device, run.machine.cores) != (workload.machine.device, workload.machine.cores):
         return f"it was timed on {run.machine.device} with {run.machine.cores} cores"
     return None
+
+
+def _validated_like(reference: Recipe, prototype: Recipe) -> Recipe:
+    often = _evaluated_often(prototype)
+    return often if reference == often else prototype.replace(eval_every=reference.eval_every)
 
 
 def warnings_about(given: Sequence[Result]) -> list[str]:

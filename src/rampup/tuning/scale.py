@@ -25,7 +25,7 @@ from rampup.tuning.run_warnings import warnings_of
 from rampup.tuning.trainable import Request
 from rampup.tuning.trials import Runner
 from rampup.tuning.verdict import FIRST_LOOK
-from rampup.wording import score, settings_text
+from rampup.wording import score
 
 
 def scale(request: Request, folder: RunFolder, runner: Runner) -> Outcome:
@@ -75,7 +75,10 @@ class _Scaling:
         workload, prototype, target = self.workload, self._prototype, self._request.target
         self._say(summary.introduction(workload, prototype.recipe))
         self._say(summary.forecast(prototype.profile, prototype.estimated_seconds, self.expected) + prototype.doubt)
-        self._warn(warnings_about(prototype.results))
+        if workload.command:
+            self._warn([] if workload.command.test else [summary.WITHOUT_TEST])
+        else:
+            self._warn(warnings_about(prototype.results))
         if target is None:
             self._say("\nReference")
             while len(prototype.runs) < FIRST_LOOK and all(run.result.status == "completed" for run in prototype.runs):
@@ -130,14 +133,14 @@ class _Scaling:
 
     def _confirmed(self, winner: Recipe) -> Outcome:
         workload, trials, prototype = self.workload, self._trials, self._prototype
-        self._say(f"\nConfirming {settings_text(winner.changes_from(prototype.recipe))}")
+        self._say(f"\n{summary.confirming(workload, winner, prototype.recipe)}")
         self._be_patient()
         confirmation = Confirmation(self._request, trials, prototype, winner)
         finding = confirmation.run()
         reference, winners = confirmation.reference, [run.result for run in confirmation.winners]
         self._warn(warnings_of(prototype.runs, confirmation.winners))
         self._warn([summary.TIMING_DISTURBED] if finding.disturbed else [])
-        if finding.speedup or finding.verdict == "worse":
+        if not workload.command and (finding.speedup or finding.verdict == "worse"):
             probed = trials.probe("confirm", winner, [{}], "Timing the winner", profile=True)
             self._found["profiles"] = {"winner": probed.measurements[0]}
             if self._request.ladder:
@@ -172,6 +175,9 @@ class _Scaling:
         repays = verdict in CONFIRMED and speedup and speedup.is_shown
         saved = speedup.prototype_seconds - speedup.winner_seconds if speedup and repays else 0
         found = {"reference": [Trial.of(run) for run in self._prototype.results], **self._found, **found}
+        profile, command = self._prototype.profile, self.workload.command
+        if command and verdict in CONFIRMED:
+            found["winner_command"] = command.line_for(found["winner"], self._request.trainable.seed)
         outcome = Outcome(
             verdict=verdict,
             summary=sentence,
@@ -181,7 +187,7 @@ class _Scaling:
             seconds=seconds,
             runs_to_repay=math.ceil(self._trials.total_seconds / saved) if saved else None,
             prototype=self._prototype.recipe,
-            profiles={"prototype": self._prototype.profile, **found.pop("profiles", {})},
+            profiles=({"prototype": profile} if profile else {}) | found.pop("profiles", {}),
             name=self._request.trainable.name,
             workload=self.workload,
             command=self._request.command,

@@ -77,8 +77,8 @@ class Search:
         for point, run in zip(self._asked, runs, strict=True):
             self.points = np.vstack([self.points, point])
             self.runs.append(run)
-            best = run.result.best if run.result.status == "completed" else None
-            self._qualities = np.append(self._qualities, self._problem.direction * best.quality if best else -math.inf)
+            quality = self._problem.direction * run.result.score("valid") if run.has_score else -math.inf
+            self._qualities = np.append(self._qualities, quality)
         seconds = sum(run.cost_seconds for run in runs)
         self._spent_seconds += min(seconds, self.round_seconds) if any(run.load.disturbed for run in runs) else seconds
         self._overheads.append(max(0, seconds - max(run.result.seconds for run in runs)))
@@ -178,7 +178,8 @@ class Search:
     def _candidate(self, point: Points, number: int) -> Candidate:
         recipe = self._space.trial(point)
         max_seconds = _CLOCK_SLACK * float(self.outlook.time.cost(point[None])[0]) + _SLACK_SECONDS
-        return Candidate(recipe, self._problem.seeds[number], max_seconds, trial_label(recipe, self._space.prototype))
+        label = trial_label(self._space.workload, recipe, self._space.prototype)
+        return Candidate(recipe, self._problem.seeds[number], max_seconds, label)
 
     # What is known
 

@@ -22,10 +22,11 @@ OPTIMIZER, BATCH, RATE, LENGTH, FIRST_SWITCH = range(5)
 Points = NDArray[np.float64]
 
 # All are guesses.
+_RATES = np.arange(-8, 8.1, 2 / 3)
 _FEWEST_STEPS = 16
 _LONGEST = 1.5  # times the prototype's length. Past this, a recipe needs a smaller batch and not more time.
 _RATE_WITH_COOLDOWN = 2  # times a prototype's rate, which is most often constant and careful
-_RATE_BY_LENGTH = -0.3  # the exponent: a shorter run takes a higher rate (Bjorck et al. 2024 find -0.32)
+RATE_BY_LENGTH = -0.3  # the exponent: a shorter run takes a higher rate (Bjorck et al. 2024 find -0.32)
 _GAIN_OF_EXACTNESS = 1.05
 
 
@@ -55,13 +56,17 @@ class Space:
         self._speeds, self._evaluation_seconds = speeds, evaluation_seconds
         self.sizes = np.array([each.settings["batch_size"] for each in speeds.by_batch])
         self._plain = with_warmup_and_cooldown(prototype).replace(max_steps=None, target=None, patience=None)
+        self.rates: Points = _RATES
+        self.optimizers, self.switches = self._techniques()
 
+    def _techniques(self) -> tuple[list[Technique | None], list[Switch]]:
+        """Gives the optimizers, of which the first is the prototype's, and the switches."""
+        workload, prototype, speeds = self.workload, self.prototype, self._speeds
         usable = [each for each in all_techniques() if each.title not in speeds.failures]
         starts = [(each, start) for each in usable if (start := each.start_from(self._plain, workload))]
         rivals = [each for each, start in starts if _is_rival(each, start, prototype)]
-        self.optimizers: list[Technique | None] = [None, *rivals]  # The first is the prototype's.
         bases = [self._plain, *(start for each, start in starts if each in rivals)]
-        self.switches = [
+        switches = [
             Switch(each, each.expected_gain)
             for each in usable
             if not isinstance(each, OptimizerTechnique) and any(each.start_from(base, workload) for base in bases)
@@ -69,7 +74,8 @@ class Space:
         for each in usable:
             if not each.keeps_mathematics and (gain := speeds.gains.get(each.title, 1)) > 1 and self._has(each):
                 exact = {key: getattr(prototype, key) for key in each.keys}
-                self.switches.append(Switch(each, _GAIN_OF_EXACTNESS, exact, slowdown=gain))
+                switches.append(Switch(each, _GAIN_OF_EXACTNESS, exact, slowdown=gain))
+        return [None, *rivals], switches
 
     def _has(self, technique: Technique) -> bool:
         return any(key in each.settings for each in self._speeds.by_batch for key in technique.keys)
@@ -78,7 +84,7 @@ class Space:
         prototype, speed = self.prototype, self._speeds.by_batch[int(point[BATCH])]
         samples = self.samples * 2 ** point[LENGTH]
         recipe = at_batch_size(self._plain, speed.settings["batch_size"])
-        lr = recipe.lr * _RATE_WITH_COOLDOWN * (samples / self._prototypes_samples) ** _RATE_BY_LENGTH
+        lr = recipe.lr * _RATE_WITH_COOLDOWN * (samples / self._prototypes_samples) ** RATE_BY_LENGTH
         recipe = recipe.replace(**speed.settings, lr=lr, epochs=self._epochs(samples, speed))
         if rival := self.optimizers[int(point[OPTIMIZER])]:
             recipe = rival.start_from(recipe, self.workload) or recipe

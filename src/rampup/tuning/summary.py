@@ -32,26 +32,37 @@ TIMING_DISTURBED = (
     "Other work kept the machine busy while the speed-up was measured. Both sides were timed in turns under that load, "
     "and the figure may be far from a quiet machine's. For that one, run scale again on a quiet machine."
 )
+WITHOUT_TEST = (
+    "Without --test, the verdict rests on the validation score, which also guided the search. Its seeds are fresh, but "
+    "its rows are not."
+)
 UNCONFIRMED = "The budget ended before the recipe could be confirmed."
 NOTHING_QUICK = "No gain: no setting that keeps the mathematics made a step faster."
 
 
 def introduction(workload: Description, prototype: Recipe) -> str:
+    if workload.command:
+        return f"Prototype: {workload.command.label(prototype)}."
     rows = ", ".join(f"{count:,} {split}" for split, count in workload.rows.items())
     settings = settings_text({key: getattr(prototype, key) for key in _MAIN_KEYS})
     data = f"Data: {workload.data_label}.\n" if workload.data_label else ""
     return f"{data}Rows: {rows}.\nPrototype: {workload.parameters:,} parameters, {settings}."
 
 
-def forecast(profile: Measurement, run_seconds: float, expected: dict[str, float]) -> str:
+def forecast(profile: Measurement | None, run_seconds: float, expected: dict[str, float]) -> str:
     stages = ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in expected.items() if seconds)
-    return (
-        f"It makes {amount(profile.samples_per_second)} samples/s, so expect about {duration(run_seconds)} a run and "
-        f"{duration(sum(expected.values()))} in all: {stages}."
-    )
+    start = f"It makes {amount(profile.samples_per_second)} samples/s, so expect" if profile else "Expect"
+    return f"{start} about {duration(run_seconds)} a run and {duration(sum(expected.values()))} in all: {stages}."
 
 
-def trial_label(recipe: Recipe, prototype: Recipe) -> str:
+def confirming(workload: Description, winner: Recipe, prototype: Recipe) -> str:
+    changes = workload.command.label(winner) if workload.command else settings_text(winner.changes_from(prototype))
+    return f"Confirming {changes}"
+
+
+def trial_label(workload: Description, recipe: Recipe, prototype: Recipe) -> str:
+    if workload.command:
+        return workload.command.label(recipe)
     changes = recipe.changes_from(prototype)
     shown = {key: getattr(recipe, key) for key in _MAIN_KEYS}
     return settings_text(shown | {key: changes[key] for key in _SHOWN_IF_CHANGED if key in changes})
@@ -73,9 +84,10 @@ def disturbance(load: Load) -> str:
     return f" (other work took {load.lost:.0%} of its time)" if load.disturbed else ""
 
 
-def stretch(fresh: Result, stored: Run) -> str:
+def stretch(workload: Description, fresh: Result, stored: Run) -> str:
     earlier = duration(stored.seconds_at(fresh.steps))
-    return f"{fresh.steps:,} steps again in {duration(fresh.seconds)}, which first took {earlier}"
+    repeated = f"its first {fresh.steps:,} score(s)" if workload.command else f"{fresh.steps:,} steps"
+    return f"{repeated} again in {duration(fresh.seconds)}, which first took {earlier}"
 
 
 def noise(workload: Description, reference: Sequence[Result], margin: float) -> str:

@@ -88,6 +88,17 @@ class TrainableWorkload:
         return self.spec.replace(recipe=recipe.model_dump(), as_declared=False, settings={}, hold_back=True)
 
 
+class TrainableCommand(TrainableWorkload):
+    """A user's command. It can only be run whole, so it has neither probes nor traces of its steps."""
+
+    def training(
+        self, recipe: Recipe, seed: int, score: Literal["valid", "test"], max_seconds: float | None
+    ) -> RunSpec:
+        assert self.spec.command is not None
+        feasible = self.spec.command.shortest(recipe) if recipe.max_steps else recipe
+        return super().training(feasible, seed, score, max_seconds)
+
+
 @dataclass(frozen=True)
 class Request:
     """What `scale` is asked to do."""

@@ -192,7 +192,7 @@ class Trials:
         self, stage: Stage, recipe: Recipe, seed: int, label: str, max_seconds: float | None, turn: int = 1
     ) -> Task:
         """The search's runs are never scored on the test rows."""
-        score: Literal["valid", "test"] = "valid" if stage in ("search", "timing") else "test"
+        score: Literal["valid", "test"] = "valid" if stage in ("probe", "search", "timing") else "test"
         return Task(stage, self._trainable.training(recipe, seed, score, max_seconds), label, turn)
 
     def _calmest(self, trial: _Trial) -> _Trial:
@@ -247,7 +247,8 @@ class Trials:
                 error, record = self._attempt(folder, task.spec, task.label)
             message = str(error) if error else _doubtful(record)
             cause: Blame | None = None if message is None else blame(message, isinstance(error, OutOfMemoryError))
-            if error and is_prototype and (cause == "recipe" or (cause == "unknown" and not self._spent)):
+            is_final = cause == "recipe" or (cause == "unknown" and not self._spent) or self._workload.command
+            if error and is_prototype and is_final:
                 raise error  # Not remembered: the user may mend the cause and resume.
             if cause in (None, "recipe") or (cause == "unknown" and prototype_runs):
                 break

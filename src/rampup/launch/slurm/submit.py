@@ -228,6 +228,8 @@ def _words(asked: Submission, folder: RunFolder, tasks: int, nodes: int) -> list
         more += ["--out", str(folder.path)]
     if asked.spec and not asked.resume:
         more += ["--resume"]
+    if asked.spec and asked.spec.command:  # The words after its `--` are the script's.
+        return [asked.words[0], *more, *asked.words[1:]]
     if asked.words[0] == "scale" or (asked.spec and tasks * nodes == 1):
         more += ["--devices", str(tasks), "--nodes", str(nodes)]
     return [*asked.words, *more]
