@@ -11,6 +11,8 @@ from rampup.errors import InputError
 EXTRAS = {
     "jax": ("jax", "optax", "flatbuffers"),
     "keras": ("keras",),
+    "lightning": ("lightning",),
+    "trainer": ("accelerate", "transformers"),
     "tensorflow": ("tensorflow",),
     "dali": ("nvidia.dali",),
     "wandb": ("wandb",),

@@ -14,6 +14,7 @@ def test_regularisation_and_the_training_flag_are_honoured(train):
     assert result["metrics"]["valid"]["output"] == pytest.approx(6 * 0.9)  # With dropout on it would differ.
 
 
+@pytest.mark.slow
 def test_check_sees_through_dropout_and_batch_norm(quick_command, toys_file):
     done = quick_command("check", f"{toys_file}:in_keras", "--set", "case=noisy", "--json")
     assert json.loads(done.stdout)["status"] == "passed", done.stderr

@@ -14,6 +14,7 @@ LARGE = (
     "effdet",
     "flax.linen",
     "keras",
+    "lightning",
     "monai",
     "numpy.ma",
     "onnxruntime",
@@ -29,6 +30,7 @@ LARGE = (
     "torchvision",
     "transformers.modeling_utils",
     "transformers.tokenization_utils_tokenizers",
+    "transformers.trainer",
 )
 
 gc.set_threshold(100_000)  # At the usual 700, collections take a fifth of the time of importing torch.

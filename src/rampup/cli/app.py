@@ -10,11 +10,12 @@ from typing import Annotated
 from typer import Argument, Context, Exit, Option, Typer
 
 import rampup
-from rampup.cli import bench, jobs, machines, models, options, output, submit
+from rampup.cli import bench, jobs, machines, models, options, output, scripts, submit, tuning
 from rampup.cli import data as data_commands
 from rampup.errors import InputError, RunError
 
 app = Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+app.add_typer(tuning.app)
 app.add_typer(models.app)
 app.add_typer(submit.app)
 app.add_typer(machines.app)
@@ -42,7 +43,7 @@ def _rampup(
 def scale(
     context: Context,
     workload: options.Workload,
-    more_references: Annotated[list[Path] | None, Argument(hidden=True, metavar="RUN")] = None,
+    more_words: Annotated[list[str] | None, Argument(hidden=True)] = None,
     data: options.Data = None,
     devices: Annotated[int | None, Option(help="The most devices to use. The default is all GPUs.")] = None,
     nodes: Annotated[int | None, Option(help="The most nodes to use. The default is all of the Slurm job's.")] = None,
@@ -53,6 +54,10 @@ def scale(
     ladder: Annotated[bool, Option("--ladder", help="Also measure what each technique is worth.")] = False,
     quick: Annotated[bool, Option("--quick", help="Only cheaper steps with the same result, in minutes.")] = False,
     candidate: Annotated[Path | None, Option(metavar="FILE", help="Judge this recipe, and search for none.")] = None,
+    valid: scripts.Valid = None,
+    test: scripts.Test = None,
+    lower_is_better: scripts.LowerIsBetter = False,
+    timeout: scripts.Timeout = None,
     recipe: Annotated[str, Option(help="The prototype: the workload's own, or a YAML file.")] = "prototype",
     batch_size: options.BatchSize = None,
     lr: options.Lr = None,
@@ -69,12 +74,16 @@ def scale(
     track: options.Track = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find the fastest recipe that keeps the prototype's quality, and confirm it on fresh seeds."""
-    if more_references and not reference:
-        raise InputError(f"Unexpected argument {str(more_references[0])!r}. To name the data, use --data.")
-    flags = context.params | {"reference": [*(reference or ()), *(more_references or ())]}
-    outcome = rampup.scale(**options.arguments(rampup.scale, flags))
-    output.show(outcome, output.show_plan if dry_run else output.show_scaling, as_json)
+    """Find the fastest recipe that keeps the prototype's quality, and confirm it on fresh seeds.
+
+    For a script that stays as it is, give --valid, and after `--` its command with marks such as `{lr=0.001}`.
+    """
+    if valid is not None:
+        outcome = rampup.scale_command(**scripts.arguments(context.params))
+        output.show(outcome, scripts.show_plan if dry_run else output.show_scaling, as_json)
+    else:
+        outcome = rampup.scale(**options.arguments(rampup.scale, scripts.for_a_workload(context.params)))
+        output.show(outcome, output.show_plan if dry_run else output.show_scaling, as_json)
     if not outcome.get("learns", True):
         raise Exit(1)
 

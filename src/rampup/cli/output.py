@@ -1,6 +1,7 @@
 """Results as text."""
 
 import json
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -46,7 +47,7 @@ def show_plan(console: Console, plan: dict[str, Any]) -> None:
         console.print(f"Data: {plan['data_label']}.")
     console.print(f"Rows: {', '.join(f'{count:,} {split}' for split, count in plan['rows'].items())}.")
     console.print(f"Model: {plan['parameters']:,} parameters, on {plan['machine']['device']}.")
-    console.print(f"Recipe: {settings_text(dict(recipe))}")
+    console.print(f"Recipe: {settings_text(recipe.model_dump(exclude={'command_choices'}))}")
     for member in ("optimizer", "schedule"):
         if plan[f"own_{member}"]:
             console.print(f"The workload brings its own {member}.")
@@ -78,6 +79,8 @@ def show_training(console: Console, result: dict[str, Any]) -> None:
         console.print("It stopped at max_steps, before the end of its schedule. --resume with more continues it.")
     if result["stopped_by"] == "patience":
         console.print(f"It stopped early, after {result['recipe']['patience']} evaluation(s) without improvement.")
+    if result["stopped_by"] == "after_validation":
+        console.print("It stopped early, as the workload's after_validation asked.")
     for warning in result["warnings"]:
         console.print(f"Warning: {warning}", style="yellow")
     plot = ", with a plot in periods.png" if result["periods"] else ""
@@ -107,8 +110,13 @@ def show_scaling(console: Console, outcome: dict[str, Any]) -> None:
     console.print(f"Report: {folder / 'report.html'}")
     for step in outcome["advice"]:
         console.print(f"Next: {step}")
-    if repaid or outcome["verdict"] == "same_result":
+    if outcome["winner_command"]:
+        console.print(f"To use it, run\n  {outcome['winner_command']}")
+    elif repaid or outcome["verdict"] == "same_result":
         console.print(f"To use it, give `rampup train` the same workload and --recipe {folder / 'recipe.yaml'}")
+        console.print(
+            f"For your own code: rampup recipe {shlex.quote(str(folder))} --for torch|lightning|trainer|keras|optax"
+        )
 
 
 def show_finished(console: Console, found: dict[str, Any]) -> None:
