@@ -15,9 +15,10 @@ OUT = ROOT / "runs/figures"
 
 ALONE = """startup prototype_overhead ncf_quality large_model loaders streaming loader_growth preparing reader_growth
 faults guards sharding session_quality session_month digits jax_step stopwatch standard_models
-picture busy_machine"""
+picture busy_machine trainer_overhead"""
 BENCHMARKS = {name: [f"benchmarks/{name}.py"] for name in ALONE.split()} | {
     "suite": ["benchmarks/speed_suite.py", "--out", OUT / "suite"],
+    "ways-in": ["benchmarks/ways_in.py", "--out", OUT / "ways-in"],
     "speedup-ncf": ["benchmarks/speedup.py", "ncf"],
     "speedup-sessions": ["benchmarks/session_quality.py", "scale", OUT / "sessions"],
     "speedup-mnist-jax": ["benchmarks/digits.py", "scale", OUT / "mnist-jax"],

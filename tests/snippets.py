@@ -14,7 +14,7 @@ _SMALLER = {
     r"train (resnet50|bert)": r"\g<0> --set size=tiny --set workers=0",
     r"\btrain .*": r"\g<0> --set max_steps=2",
     r"(\bscale .*--out search)": r"\1-anew",  # The tests bring a finished search, for the commands that follow.
-    r"\bscale .*": r"\g<0> --dry-run",  # It loads the workload and checks each flag. test_scale.py runs one whole.
+    r"\bscale .*?(?= -- |$)": r"\g<0> --dry-run",  # It checks the workload and flags. test_scale.py runs one.
 }
 
 

@@ -32,7 +32,7 @@ def write(path, **columns):
 @pytest.fixture(autouse=True)
 def files(tmp_path, cache, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "model.py").write_text(blocks("README", "python")[0])
+    (tmp_path / "model.py").write_text(blocks("README", "python")[1])
     for name, sample in {"days": "days", "runs/old": "sweep", "runs/new": "sweep", "search": "search"}.items():
         shutil.copytree(SAMPLES / sample, tmp_path / name)
     log = (SAMPLES / "log.csv").read_text()
@@ -138,6 +138,31 @@ def test_the_periods_train(tmp_path):
     ]
 
 
+def test_the_lightning_line_gives_the_loaders_batch():
+    from lightning_toys import Module, loaders
+
+    train, valid = loaders()
+    for page, number in (("trainers", 0), ("README", 0)):
+        assert ran(page, number, Module=Module, loader=train, valid_loader=valid)["workload"].recipe.batch_size == 16
+
+
+def test_the_trainers_line_gives_its_arguments():
+    import trainer_toys
+    from transformers import Trainer
+
+    own = trainer_toys.trainer()
+    given = {"arguments": own.args, "collator": own.data_collator, "build_model": trainer_toys.model}
+    names = ran("trainers", 1, Trainer=Trainer, **given, train_rows=own.train_dataset, valid_rows=own.eval_dataset)
+    assert names["workload"].recipe.lr == 0.01
+
+
+def test_the_own_loop_has_a_batch_for_each_of_the_schedulers_steps():
+    from torch.utils.data import DataLoader
+
+    names = ran("own-code", 0, model=toys.network(), dataset=range(1000), DataLoader=DataLoader)
+    assert len(list(names["loader"])) == names["scheduler"].total_steps
+
+
 def test_the_technique_builds_its_optimizer_and_is_registered_as_one():
     import torch
 
@@ -155,7 +180,8 @@ def test_the_site_loads(tmp_path):
 
 def test_no_other_snippet_has_been_added():
     counts = {(page, kind): len(blocks(page, kind)) for page in PAGES for kind in ("python", r"(?!sh|python)\w+")}
-    tested = {"README": 1, "frameworks": 2, "jax": 2, "loader": 1, "workloads": 2, "clusters": 1, "techniques": 1}
+    tested = {"README": 2, "frameworks": 2, "jax": 2, "loader": 1, "workloads": 2, "clusters": 1, "techniques": 1}
+    tested |= {"trainers": 2, "own-code": 1}
     assert {page: count for (page, _), count in counts.items() if count} == tested
 
 
