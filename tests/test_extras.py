@@ -36,12 +36,14 @@ def test_a_workload_names_the_extra_that_it_lacks_and_the_others_work(rampup_com
 @pytest.mark.parametrize(
     ("call", "extra"), [("Loader(range(2), 1, to='tensorflow')", "tensorflow"), ("Dali(print)", "dali")]
 )
+@pytest.mark.slow
 def test_so_do_the_loader_and_the_adapters(call, extra):
     done = subprocess.run([sys.executable, "-c", f"from rampup import *; {call}"], capture_output=True, text=True)
     assert done.stderr.strip().endswith(f"`pip install 'rampup[{extra}]'`.")
 
 
 @pytest.mark.usefixtures("without_extras")
+@pytest.mark.slow
 def test_the_list_of_workloads_shows_options_and_missing_extras(rampup_command):
     listed = {each["name"]: each for each in json.loads(rampup_command("workloads", "--json").stdout)["workloads"]}
     assert [listed[name]["missing_extras"] for name in ("bert", "mnist-jax", "mnist-keras", "ncf")] == [

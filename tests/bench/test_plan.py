@@ -171,6 +171,7 @@ def test_a_standard_template_needs_no_definition_and_a_defined_one_keeps_its_con
     assert runs[2]["command"].startswith("rampup train resnet50 --recipe prototype --set label_smoothing=0.2")
 
 
+@pytest.mark.slow
 def test_with_built_in_a_harness_file_runs_without_containers_and_says_what_it_cannot_honour(quick_command, tmp_path):
     (tmp_path / "benchmarks.yml").write_text(STANDARD)
     done = quick_command("bench", "--built-in", "--json", "--out", "out")

@@ -47,6 +47,7 @@ def test_each_way_to_end_is_a_result_of_its_own_and_only_what_is_left_is_done_ag
     assert (tmp_path / "fine").read_text() == (tmp_path / "once").read_text() == "x\n"
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_loses_and_repeats_no_run_and_no_two_share_a_device(tmp_path, rampup_command):
     systems = {name: {"devices-ids": ids, "cpu": True} for name, ids in {"a": [0], "b": [1], "ab": [0, 1]}.items()}
     command = "if [ {SYSTEM_NAME} = ab -a ! -e killed ]; then echo $$ > pid; sleep 99; fi; "
@@ -91,6 +92,7 @@ def measured(tmp_path_factory, toys_file):
     return folder / "out", json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_workload_is_timed_in_each_mode_and_a_lacking_precision_is_a_result(measured):
     runs = [run for run in measured[1]["runs"] if "<" not in run["benchmark"]]
     assert [run["status"] for run in runs] == ["completed", "unsupported"] * 5
@@ -129,6 +131,7 @@ def test_the_page_sorts_needs_no_network_and_keeps_text_as_text(measured):
     assert {row["param.x"] for row in csv.DictReader((measured[0] / "sweep.csv").open())} == {"", "'=cmd()", "<i>$x$"}
 
 
+@pytest.mark.slow
 def test_a_regression_fails_the_comparison(tmp_path, rampup_command):
     save(tmp_path, {"b": {"command": 'echo "{\\"throughput\\": $(cat speed).$RANDOM}"', "repeats": 3}})
     for speed in ("100", "70"):

@@ -26,10 +26,12 @@ def test_a_rank_that_holds_the_interpreters_lock_is_named_too(train):
         train("troubled", trouble="native", devices=2, stall_seconds=3)
 
 
+@pytest.mark.slow
 def test_a_slow_first_step_is_no_stall(train):
     assert train("sleepy", where="first step", seconds=6, devices=2, stall_seconds=2)["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_pointed_out_once(train):
     (warning,) = train("sleepy", where="every step", seconds=0.13, devices=2)["warnings"]
     assert warning.startswith(f"Rank 1 on {socket.gethostname()} is slow")

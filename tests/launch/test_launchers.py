@@ -68,6 +68,7 @@ def test_the_same_training_runs_under_each_launcher(baseline, under, name, toys_
     assert_close(load_file(Path(result["out"], "model.safetensors")), baseline("mlp").weights, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost(baseline, under, toys_file, tmp_path):
     settings = ["--set=trouble=SIGKILL", "--set=mark=mark", "--set=checkpoint_seconds=0.01", "--json"]
     done = under("torchrun", "train", f"{toys_file}:troubled", *settings, before=["--max-restarts=1"])
@@ -77,6 +78,7 @@ def test_torchrun_restarts_a_killed_worker_and_nothing_is_lost(baseline, under, 
     assert_close(load_file(folder / "model.safetensors"), baseline("mlp").weights, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_ranks_with_different_seeds_are_refused_at_the_start(alone, toys_file, tmp_path):
     require("mpirun.openmpi")
     command = ["sh", "-c", 'exec "$@" --seed $OMPI_COMM_WORLD_RANK', "sh", *RAMPUP, "train", f"{toys_file}:mlp"]
@@ -144,6 +146,7 @@ def test_two_jobs_at_once_on_one_read_only_data_folder_both_finish(alone, tmp_pa
     assert first["out"] != second["out"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_job_with_a_usable_checkpoint(alone, train, toys_file, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     alone.run("mount", "-t", "tmpfs", "-o", "size=30m", "none", disk)  # room for two checkpoints
@@ -165,6 +168,7 @@ def test_a_full_disk_ends_the_job_with_a_usable_checkpoint(alone, train, toys_fi
     assert_close(resumed.weights, train("wide", rows=4800, epochs=1).weights, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_both_hosts_with_one_message_and_a_usable_checkpoint(train, toys_file, tmp_path):
     names = {"localhost": "127.0.0.1", "east": "10.0.0.1", "west": "10.0.0.2"}
     with host("east", tmp_path, names) as east, host("west", tmp_path, names) as west:

@@ -61,6 +61,7 @@ def test_a_sweep_reaches_wandb_and_its_key_is_nowhere(rampup_command, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_tracker_that_fails_does_not_fail_the_run(rampup_command, toys_file, monkeypatch, tmp_path):
     (tmp_path / "wandb.py").write_text("raise OSError('broken')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")

@@ -43,6 +43,13 @@ def install(tmp_path, monkeypatch):
     return write
 
 
+def test_train_takes_an_installed_optimizer(install, rampup_command, toys_file):
+    install(SIGN_DESCENT)
+    result = json.loads(rampup_command("train", f"{toys_file}:mlp", "--optimizer", "sign", "--json").stdout)
+    assert (result["status"], result["recipe"]["optimizer"]) == ("completed", "sign")
+
+
+@pytest.mark.slow
 def test_scale_trains_with_an_installed_optimizer(install, rampup_command, toys_file):
     install(SIGN_DESCENT)
     done = rampup_command("scale", f"{toys_file}:improvable", "--target", 0.8, "--json")

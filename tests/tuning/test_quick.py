@@ -37,6 +37,7 @@ def test_it_finds_cheaper_steps_with_the_same_result_and_never_trains_the_protot
     assert "Rounding explains" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_setting_that_changes_the_steps_is_left_out_and_named(tmp_path):
     def loss(model, batch):
         """It depends on whether denormals are flushed."""

@@ -107,6 +107,7 @@ def test_the_report_shows_everything_in_a_browser_and_keeps_text_as_text(scaled,
     )
 
 
+@pytest.mark.slow
 def test_a_prototype_that_cannot_be_improved_gives_no_gain_and_keeps_its_recipe(tmp_path):
     outcome = rampup.scale(toys.one_step(), out=tmp_path, quiet=True)
     assert outcome["verdict"] == "no_gain"
@@ -126,6 +127,7 @@ def test_a_prototype_that_does_not_learn_is_reported_as_such(quick_command, toys
     assert "does not learn" in outcome["summary"]
 
 
+@pytest.mark.slow
 def test_a_target_skips_the_reference_and_running_out_of_memory_is_a_result(tmp_path):
     outcome = rampup.scale(toys.hungry(128), target=0.1, out=tmp_path, quiet=True)
     assert outcome["verdict"] == "reached_target"

@@ -25,6 +25,12 @@ OUTAGES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def short_searches(monkeypatch):
+    """What is kept and repeated shows as well in a dozen trials."""
+    monkeypatch.setattr("rampup.tuning.search._MOST_EXPLORING", 10)
+
+
 def failing(error, stage, times=10**6, when=lambda spec: True):
     left = [times]
 

@@ -78,6 +78,7 @@ def test_a_cancel_saves_and_does_not_requeue(submit, cluster, tmp_path):
     assert len(list(tmp_path.glob("run/checkpoints/*"))) == 1
 
 
+@pytest.mark.slow
 def test_a_crash_is_told_once_and_does_not_requeue(submit, cluster):
     done = submit("--nodes 2 --no-load --wait", "train TOYS:troubled --set trouble=raise", check=False)
     assert done.returncode == 1
@@ -134,6 +135,7 @@ def test_a_script_submitted_from_inside_a_job_gets_its_own_ranks_and_no_binding(
     assert not any("mask_cpu" in each.get("SLURM_CPU_BIND", "") for each in found)
 
 
+@pytest.mark.slow
 def test_doctor_reduces_across_the_allocation(cluster):
     found = json.loads(cluster("salloc", "--nodes=2", "rampup", "doctor", "--json").stdout)
     assert [rank["host"] for rank in found["ranks"]] == ["node-a", "node-b"]
@@ -162,6 +164,18 @@ def test_a_rounds_trials_run_side_by_side_as_steps(submit, tmp_path):
     assert spans[1][0] < spans[0][1]
     assert "2 trials side by side" in (tmp_path / "search/slurm/output.log").read_text()
     assert "tried again" not in (tmp_path / "search/slurm/output.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_commands_runs_are_steps_and_its_words_stay_text(submit, toys_file, tmp_path):
+    script = [sys.executable, "-S", toys_file.with_name("wasteful.py"), "{lr=0.001}", "32", "{epochs=20}", "{seed}"]
+    words = ["sh", "-c", 'echo "step $SLURM_STEP_ID on $SLURMD_NODENAME"; exec "$@"', "{out}", *script, "$(touch hit)"]
+    submit("--nodes 2 --wait", r"scale --valid valid.accuracy.(\S+) --out search --", *words)
+    assert json.loads((tmp_path / "search/scale.json").read_text())["verdict"] == "kept"
+    firsts = [log.read_text().split() for log in tmp_path.glob("search/trials/search-*/output.log")]
+    assert len({words[1] for words in firsts}) == len(firsts)
+    assert len({words[3] for words in firsts}) == 2
+    assert not list(tmp_path.rglob("hit"))
 
 
 @pytest.mark.slow

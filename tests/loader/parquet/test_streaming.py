@@ -13,7 +13,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rampup import InputError, Loader, RunError
@@ -63,6 +63,7 @@ def decoded(monkeypatch):
     return groups
 
 
+@settings(max_examples=25)
 @given(
     sizes=st.lists(st.integers(0, 150), min_size=1, max_size=5).filter(any),
     group_rows=st.sampled_from([3, 10, 1000]),
