@@ -12,5 +12,5 @@ def cannot_honour(what: str, fix: str = "Leave it out.") -> InputError:
 def overridden(thing: object, base: type) -> list[str]:
     """Lists the methods of `base` that the thing's own classes replace."""
     own_classes = [kind for kind in type(thing).__mro__ if kind not in base.__mro__]
-    names = {name for owner in (thing, *own_classes) for name in vars(owner)}
+    names = {name for owner in (thing, *own_classes) for name in getattr(owner, "__dict__", ())}
     return sorted(name for name in names if callable(getattr(base, name, None)) and not name.startswith("__"))
