@@ -20,6 +20,7 @@ def test_check_sees_through_dropout_and_batch_norm(quick_command, toys_file):
     assert json.loads(done.stdout)["status"] == "passed", done.stderr
 
 
+@pytest.mark.slow
 def test_batch_norm_sees_the_rows_of_all_ranks(train):
     many, one = (train("in_keras", case="normed", devices=devices) for devices in (2, 1))
     assert_close(many.weights, one.weights, rtol=0, atol=1e-5)

@@ -195,6 +195,7 @@ def test_a_cut_link_ends_both_hosts_with_one_message_and_a_usable_checkpoint(tra
     assert_close(resumed.weights, train("mlp", epochs=100).weights, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_doctor_times_a_real_all_reduce(quick_command, tmp_path):
     found = json.loads(quick_command("doctor", "--json").stdout)
     measured = found["all_reduce"]

@@ -102,7 +102,7 @@ def sentences(count, seed):
     return [" ".join(each) for each in np.random.default_rng(seed).choice(["cats", "dogs", "run"], (count, 5))]
 
 
-@pytest.mark.parametrize("name", ["transformer", "bart"])
+@pytest.mark.parametrize("name", ["transformer", pytest.param("bart", marks=pytest.mark.slow)])
 def test_bleu_and_rouge_agree_with_their_libraries(scored, tmp_path, name):
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu import corpus_bleu

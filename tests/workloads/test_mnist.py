@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.mark.parametrize("name", ["mnist", "mnist-keras", "mnist-jax"])
+@pytest.mark.parametrize("name", ["mnist", pytest.param("mnist-keras", marks=pytest.mark.slow), "mnist-jax"])
 def test_each_learns_the_synthetic_images_and_says_that_they_are_synthetic(train, name):
     result = train(f"={name}", optimizer="adam", lr=0.002, batch_size=64, epochs=0.4)
     assert result["data_label"].startswith("synthetic")

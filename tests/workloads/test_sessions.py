@@ -50,7 +50,7 @@ def days(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"memory_budget": 20_000},
+        pytest.param({"memory_budget": 20_000}, marks=pytest.mark.slow),
         {"training": "masked", "softmax": "sampled", "negatives": 16, "min_count": 9, "micro_batch_size": 5},
         {"model": "gru", "protocol": "incremental"},
     ],

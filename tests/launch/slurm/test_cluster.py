@@ -67,6 +67,7 @@ def test_a_two_node_job_gives_the_weights_of_one_process_and_hostile_names_stay_
     assert "#SBATCH --gres=gpu:2" in (tmp_path / out / "slurm/job.sbatch").read_text()
 
 
+@pytest.mark.slow
 def test_a_cancel_saves_and_does_not_requeue(submit, cluster, tmp_path):
     command = "train TOYS:troubled --set trouble=wait --set mark=mark --epochs 500 --set workers=1 --out run"
     job = job_of(cluster, submit("--nodes 2 --no-load", command))
