@@ -12,12 +12,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, Sampler
 
+from rampup.adapters.monitoring import monitored_first
 from rampup.adapters.refusal import cannot_honour
 from rampup.adapters.scheduler import as_plateau, is_plateau, play, without_schedulers
 from rampup.adapters.trainer_loss import TrainersLoss
 from rampup.adapters.trainer_settings import monitoring, recipe_of, require_honoured, with_rows
 from rampup.engine.feeds import count_rows
-from rampup.errors import InputError, unknown
+from rampup.errors import InputError
 from rampup.extras import require
 from rampup.loader.randomness import lent_generators
 from rampup.recipe import Recipe
@@ -173,10 +174,7 @@ def _scores(latest: TrainersLoss, monitor: str | None, model: nn.Module, batches
         found = trainer.compute_metrics(transformers.EvalPrediction(predictions.get_arrays(), labels.get_arrays()))
         scores = {name.removeprefix("eval_"): each for name, each in found.items() if not hasattr(each, "__len__")}
     scores["loss"] = total / rows
-    first = monitor or next(iter(scores))
-    if first not in scores:
-        raise unknown("metric to monitor", first, scores)
-    return {first: scores[first]} | scores
+    return monitored_first(scores, monitor or next(iter(scores)), "metric")
 
 
 def _logits(model: nn.Module, outputs: Any) -> Any:

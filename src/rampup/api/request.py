@@ -121,9 +121,8 @@ def command_line(verb: str, workload: object, flags: Mapping[str, Any], changes:
         return redacted(f"rampup.{verb}({', '.join(['workload', *arguments])})")
     words = ["rampup", verb, str(workload)]
     if isinstance(given.get("recipe"), Recipe):
-        changes = given.pop("recipe").model_dump(exclude={"devices", "nodes", "target", "command_choices"}) | dict(
-            changes
-        )
+        settings = given.pop("recipe").model_dump(exclude={"devices", "nodes", "target", "command_choices"})
+        changes = settings | dict(changes)
     for name, value in given.items():
         for each in value if isinstance(value, list) else [value]:
             words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]

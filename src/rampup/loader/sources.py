@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from numbers import Number
 from typing import Any, Protocol
 
@@ -185,7 +186,7 @@ class Items:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    @property
+    @cached_property
     def only_looks_up(self) -> bool:
         """Whether its rows are surely stored as they are, and so need no seed."""
         from torch.utils.data import Subset, TensorDataset

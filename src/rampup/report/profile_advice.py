@@ -24,9 +24,9 @@ def advice(found: StepProfile) -> Iterator[str]:
     unused = {key for key in found.tunable if not getattr(recipe, key)}
 
     if (share := parts["data"] / whole) > _MUCH:
-        ways = ["--set resident=true"] * ("resident" in unused) + [
-            "more workers (--set workers=4)"
-        ] * found.decodes_rows
+        ways = ["--set resident=true"] if "resident" in unused else []
+        if found.decodes_rows:
+            ways.append("more workers (--set workers=4)")
         yield f"Reading takes {share:.0%} of a step. Try {' or '.join([*ways, 'doing the work once, ahead'])}."
     if (share := timeline.copies_seconds / whole) > _SOME:
         yield f"Copies take {share:.0%} of a step. Send small types such as uint8, and convert them on the device."
@@ -48,9 +48,8 @@ def advice(found: StepProfile) -> Iterator[str]:
 def _on_the_hardware(found: StepProfile, unused: set[str]) -> Iterator[str]:
     used, halves = matmul_share(found), [each for each in ("bf16", "fp16") if each in found.machine.precisions]
     if used < _IDLE:
-        ways = [
-            f"--set {key}=true" for key in ("compile", "cuda_graphs")[: 1 + bool(found.machine.gpus)] if key in unused
-        ]
+        keys = ("compile", "cuda_graphs") if found.machine.gpus else ("compile",)
+        ways = [f"--set {key}=true" for key in keys if key in unused]
         peak = memory(found.measurement.peak_memory_bytes)
         yield (
             f"A step uses {used:.1%} of the matrix-multiply rate, so small operations set its pace. Try "

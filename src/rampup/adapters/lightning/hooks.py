@@ -20,11 +20,8 @@ def start(module: Any) -> None:
 def before_step(schedule: object, module: Any, moment: Moment) -> None:
     trainer, state, parts = module.trainer, moment.state, module.trainer.accumulate_grad_batches
     is_first = not trainer.optimizers
-    trainer.optimizers, trainer.global_step, trainer.batch_number = (
-        [moment.optimizer],
-        moment.step,
-        moment.batch * parts,
-    )
+    trainer.optimizers = [moment.optimizer]
+    trainer.global_step, trainer.batch_number = moment.step, moment.batch * parts
     if parts > 1:  # Lightning divides by all of them, also in a short last step.
         trainer.loss_factor = torch.tensor(trainer.accumulation.parts_at(moment) / parts, dtype=torch.float64)
     if isinstance(schedule, Played):

@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from rampup.adapters.lightning.hooks import start
 from rampup.adapters.lightning.stand_in import Logged, is_metric_object
+from rampup.adapters.monitoring import monitored_first
 from rampup.adapters.refusal import cannot_honour
-from rampup.errors import InputError, unknown
+from rampup.errors import InputError
 from rampup.loader.batch import map_leaves
 
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.max, "min": torch.min}
@@ -53,9 +54,7 @@ def validation_scores(monitor: str | None, module: Any, batches: Iterable[Any]) 
     if not scores:
         raise InputError("validation_step logs nothing. Add a line such as self.log('val_loss', loss).")
     first = monitor or next((name for name in scores if "loss" in name), next(iter(scores)))
-    if first not in scores:
-        raise unknown("logged name to monitor", first, scores)
-    return {first: scores[first]} | scores
+    return monitored_first(scores, first, "logged name")
 
 
 def _call_step(module: Any, step: Any, batch: Any, number: int) -> Any:
