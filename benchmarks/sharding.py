@@ -1,4 +1,7 @@
-"""Peak memory of each rank under DDP and FSDP, for a synthetic MLP of 100 M parameters with Adam."""
+"""Peak memory of each rank under DDP and FSDP, for a synthetic MLP of 100 M parameters with Adam.
+
+Then that of one rank, and of each of two with the tables sharded, for `dlrm` with its 2.2 GB of tables.
+"""
 
 import torch
 from measuring import rampup as run
@@ -23,3 +26,8 @@ if __name__ == "__main__":
         for strategy in ("ddp", "fsdp")
     )
     print(f"On 2 ranks: DDP {ddp:.2f} GB, FSDP {fsdp:.2f} GB, or {fsdp / ddp:.0%}.")
+    whole, sharded = (
+        run("train", "dlrm", "--set", "max_steps=20", *more)["peak_memory_bytes"] / 1e9
+        for more in ([], ["--devices", 2, "--set", "shard_tables=true"])
+    )
+    print(f"dlrm: one rank {whole:.2f} GB, each of two {sharded:.2f} GB, or {sharded / whole:.0%}.")

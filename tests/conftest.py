@@ -1,3 +1,4 @@
+import ctypes
 import functools
 import gc
 import itertools
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import settings
+from nvidia_driver import build_nvml
 from safetensors.torch import load_file
 
 from rampup.api.request import build_spec
@@ -162,6 +164,28 @@ def quick_command(tmp_path, shared_launcher, capfd):
         return subprocess.CompletedProcess(words, ended.value.code, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def nvml_folder(tmp_path_factory):
+    return build_nvml(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def driver(nvml_folder, monkeypatch):
+    """`driver(gpus=2, cuda=12040, capability=70, refused=1)` pretends one, to this process and to those it starts."""
+    import pynvml
+
+    def pretend(**settings):
+        for name, value in settings.items():
+            monkeypatch.setenv(f"FAKE_{name.upper()}", str(value))
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_folder), prepend=os.pathsep)
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(nvml_folder / "libnvidia-ml.so.1"))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr("rampup.launch.gpus._nvml", lambda: pynvml)
+    return pretend
 
 
 @pytest.fixture(scope="session")

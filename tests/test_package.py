@@ -60,3 +60,10 @@ def test_every_public_name_resolves():
 def test_the_innermost_launcher_says_who_we_are(monkeypatch, variables, expected):
     monkeypatch.setattr("os.environ", {name: str(value) for name, value in variables.items()})
     assert World.detect() == expected
+
+
+def test_under_pyxis_a_rank_gets_its_nodes_share_of_the_cores(monkeypatch):
+    slurms = {"SLURM_PROCID": "9", "SLURM_STEP_NUM_TASKS": "32", "SLURM_STEP_NUM_NODES": "4", "SLURM_LOCALID": "1"}
+    monkeypatch.setattr("os.environ", slurms | {"RANK": "9", "WORLD_SIZE": "32", "LOCAL_RANK": "1"})
+    monkeypatch.setattr("rampup.world.usable_cores", lambda: 64)
+    assert World.launched().cores == 8

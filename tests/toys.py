@@ -40,6 +40,7 @@ LOSSES = {
     "token_mean": lambda model, batch: (cross_entropy(model, batch) * (1 + batch["y"])).sum() / (1 + batch["y"]).sum(),
     "sum": lambda model, batch: cross_entropy(model, batch).sum(),
     "no_tokens": lambda model, batch: (cross_entropy(model, batch) * 0, batch["y"] * 0),
+    "sometimes_no_tokens": lambda model, batch: (cross_entropy(model, batch) * (batch["y"] == 2), batch["y"] == 2),
     "matrix": lambda model, batch: model(batch["x"]),
     "detached": lambda model, batch: cross_entropy(model, batch).detach(),
     "centred": lambda model, batch: cross_entropy(model, {**batch, "x": batch["x"] - batch["x"].mean(0)}),
@@ -184,6 +185,38 @@ def tables(native=False, tied=False, own=False):
         train={"id": ids, "y": np.sin(ids)},
         loss=lambda model, batch: (model(batch["id"]) - batch["y"]) ** 2,
         optimizer=(lambda model, recipe: torch.optim.Adagrad(model.parameters(), recipe.lr)) if own else None,
+        recipe=rampup.Recipe(lr=0.05, batch_size=10, epochs=3),
+    )
+
+
+class LookedUp(nn.Module):
+    def __init__(self, rows, tied, plain):
+        super().__init__()
+        self.single = nn.Embedding(rows, 8, padding_idx=None if plain else 3)
+        self.bag = nn.Embedding(rows + 1, 8) if plain else nn.EmbeddingBag(rows + 1, 8)
+        self.head, self.tied = nn.Linear(8, 1), tied
+
+    def forward(self, ids):
+        vectors = torch.mul(*self.single(ids[:, :2]).unbind(1)) + self.bag(ids).view(len(ids), -1, 8).sum(1)
+        return self.head(vectors)[:, 0] + ((vectors @ self.single.weight.T).mean(1) if self.tied else 0)
+
+
+def looked_up(rows=10_001, tied=False, plain=False, misuse=""):
+    """Two large tables, in which a batch's ids repeat and lie on every rank."""
+    ids = np.random.default_rng(0).choice([0, 3, 4, 5, rows // 2, rows // 2 + 1, rows - 1], size=(61, 3))
+    columns = {"ids": ids, "y": np.sin(ids.sum(1))}
+
+    def loss(model, batch):
+        if misuse == "change":
+            model.single.weight.data.mul_(0.9)
+        penalty = sum(each.square().sum() for each in model.parameters()) if misuse == "penalty" else 0
+        return (model(batch["ids"]) - batch["y"]) ** 2 + penalty
+
+    return rampup.Workload(
+        model=lambda: LookedUp(rows, tied, plain).double(),
+        train=columns,
+        valid={name: column[:9] for name, column in columns.items()},
+        loss=loss,
         recipe=rampup.Recipe(lr=0.05, batch_size=10, epochs=3),
     )
 
@@ -351,6 +384,24 @@ def sessions64(folder: Path, **options):
     built = sessions.workload(folder, width=8, dropout=0, **options)
     recipe = rampup.Recipe(optimizer="sgd", lr=0.05, momentum=0.9, batch_size=16, epochs=2)
     return rampup.Workload(**vars(built) | {"model": lambda: built.model().double(), "recipe": recipe})
+
+
+def in_float64(built_in: str, **options):
+    """A built-in workload, without dropout."""
+    from importlib.metadata import entry_points
+
+    built = entry_points(group="rampup.workloads")[built_in].load()(**options)
+
+    def model():
+        model = built.model().double()
+        for module in model.modules():
+            module.register_forward_pre_hook(lambda _, inputs: tuple(widened(each) for each in inputs))
+        return model
+
+    def widened(value):
+        return value.double() if torch.is_tensor(value) and value.is_floating_point() else value
+
+    return rampup.Workload(**vars(built) | {"model": model})
 
 
 def in_keras(case: str):

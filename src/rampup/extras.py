@@ -22,6 +22,7 @@ EXTRAS = {
     "detection": ("effdet", "pycocotools", "torchvision", "timm"),
     "segmentation": ("monai", "nibabel"),
     "language": ("transformers", "tokenizers", "sacrebleu", "rouge_score"),
+    "tensorrt": ("tensorrt",),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
 }
 

@@ -17,6 +17,7 @@ from rampup.secrets import redacted
 _FOR_TORCH = ("evaluate", "before_step", "after_step", "after_validation")
 _FUNCTIONS = (
     *("model", "loss", "metrics", "final_metrics", "optimizer", "schedule", "collate", "transform"),
+    "device_transform",
     *("predict", "open_rows", "export_files", *_FOR_TORCH),
 )
 
@@ -80,6 +81,8 @@ class Workload:
         collate: `collate(rows)` turns a list of rows into any nested batch.
         transform: `transform(batch, rng, training)` changes a batch before it goes to the device. Each row's draws
             from `rng` depend only on the seed, the epoch and the row.
+        device_transform: `device_transform(device)` gives the same transform for tensors on that device, with an `rng`
+            that draws tensors. With it, `resident` can keep the rows on a GPU. It is checked against `transform`.
         columns: The columns to read from every source. The default is all.
         fill_nulls: The value that stands for null, by column.
         memory_budget: What each Parquet source may hold in memory. More data than half of it is streamed.
@@ -114,6 +117,7 @@ class Workload:
     schedule: Callable[[float], float] | None = None
     collate: Collate | None = None
     transform: Transform | None = None
+    device_transform: Callable[[Any], Transform] | None = None
     columns: Sequence[str] | None = None
     fill_nulls: Mapping[str, Any] | None = None
     memory_budget: int | str = MEMORY_BUDGET

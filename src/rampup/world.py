@@ -1,5 +1,6 @@
 """Who this process is among the ranks, and the cores that it has."""
 
+import math
 import os
 import platform
 import re
@@ -16,7 +17,6 @@ Launcher = Literal["torchrun", "Open MPI", "MPICH", "srun"]
 _OMPI = "OMPI_COMM_WORLD_"
 
 # (rank, world size, local rank, ranks on this node). The innermost launcher comes first: torchrun can run inside srun.
-# srun with its PMI plug-ins sets PMI_RANK too, but not MPICH's local rank.
 # Slurm's size is the step's, because a batch script sees SLURM_NTASKS too, while it is only one process.
 _VARIABLES: tuple[tuple[Launcher, str, str, str, str], ...] = (
     ("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
@@ -50,9 +50,10 @@ class World:
     def launched(cls) -> "World":
         """Ask torchrun, MPI and Slurm. Without any, this process is alone."""
         for launcher, rank, size, *local in _VARIABLES:
-            through_srun = launcher == "MPICH" and local[0] not in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ
-            if rank in os.environ and size in os.environ and not through_srun:
+            if rank in os.environ and size in os.environ and not _only_repeats_srun(launcher):
                 local_rank, local_size = map(number, local)
+                if launcher == "srun" and not local_size and (nodes := number("SLURM_STEP_NUM_NODES")):
+                    local_size = math.ceil(number(size) / nodes)
                 return cls(number(rank), number(size), local_rank, local_size, launcher)
         return cls()
 
@@ -62,6 +63,17 @@ class World:
         if self.launcher == "srun" and number("SLURM_CPUS_PER_TASK"):
             return min(usable_cores(), number("SLURM_CPUS_PER_TASK"))
         return max(1, usable_cores() // (self.local_size or self.size))
+
+
+def _only_repeats_srun(launcher: Launcher) -> bool:
+    """srun's PMI plug-ins set some of MPICH's variables, and under pyxis NVIDIA's images set some of torchrun's."""
+    if "SLURM_STEP_NUM_TASKS" not in os.environ:
+        return False
+    if launcher == "torchrun":
+        pairs = (("RANK", "SLURM_PROCID"), ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+        is_same = all(os.environ[own] == os.environ.get(slurms) for own, slurms in pairs)
+        return is_same and "LOCAL_WORLD_SIZE" not in os.environ
+    return launcher == "MPICH" and "MPI_LOCALRANKID" not in os.environ
 
 
 def core_ids() -> list[int]:

@@ -2,9 +2,11 @@ import json
 
 import pytest
 import torch
+import toys
 from torch.testing import assert_close
 
 import rampup
+from rampup.adapters.keras import keras_on_torch
 
 
 def test_regularisation_and_the_training_flag_are_honoured(train):
@@ -60,3 +62,13 @@ def test_masked_values_count_as_they_do_in_keras():
 def test_an_error_as_the_first_metric_is_minimised(metrics, direction):
     workload = rampup.from_keras(list, loss="mse", metrics=metrics, train=range(1), recipe=rampup.Recipe())
     assert workload.direction_of(metrics[0]) == direction
+
+
+def test_a_model_computes_where_its_weights_are_whatever_device_keras_prefers():
+    keras = keras_on_torch()
+    workload = toys.in_keras("normed")
+    module, batch = workload.model(), {name: torch.as_tensor(rows[:4]) for name, rows in workload.train.items()}
+    module._apply(torch.clone)  # as a move to another device does
+    with keras.device("meta"):
+        assert workload.loss(module, batch).is_cpu
+    assert all(buffer.std() > 0 for buffer in module.buffers())  # Keras has moved the statistics that torch holds.

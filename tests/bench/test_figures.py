@@ -67,9 +67,9 @@ def test_power_is_added_over_the_gpus_and_only_the_timed_window_counts(monkeypat
         "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=40 * gpu),
         "nvmlDeviceGetMemoryInfo": lacking,
     }
-    nvml = SimpleNamespace(NVMLError=LookupError, nvmlDeviceGetHandleByIndex=int, **readings)
+    nvml = SimpleNamespace(NVMLError=LookupError, **readings)
     monkeypatch.setattr(gpus, "_nvml", lambda: nvml)
-    meter = gpus.Meter([1, 2])
+    meter = gpus.Meter([gpus.Gpu(str(handle), "", (9, 0), handle) for handle in (1, 2)])
     for moment, watts in ((0, 50), (10, 100), (11, 200)):
         nvml.nvmlDeviceGetPowerUsage = lambda gpu, watts=watts: 1000 * watts
         monkeypatch.setattr(gpus, "time", SimpleNamespace(time=lambda moment=moment: moment))
@@ -79,6 +79,6 @@ def test_power_is_added_over_the_gpus_and_only_the_timed_window_counts(monkeypat
 
 @pytest.mark.gpu
 def test_nvml_reads_a_real_gpu():
-    (meter := gpus.Meter([0])).sample()
+    (meter := gpus.Meter(gpus.find_gpus()[:1])).sample()
     assert len(gpus.find_gpus()) > 0
     assert "gpu_memory_bytes" in meter.between(0, 1e12)

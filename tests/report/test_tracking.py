@@ -68,3 +68,10 @@ def test_a_tracker_that_fails_does_not_fail_the_run(rampup_command, toys_file, m
     done = rampup_command("train", f"{toys_file}:mlp", "--track=wandb")
     assert done.returncode == 0
     assert "the run is not in wandb, since it failed: broken" in done.stderr
+
+
+def test_a_resume_goes_on_as_the_same_run(tmp_path):
+    from rampup.report.trackers import _lasting_id
+
+    (other := tmp_path / "other").mkdir()
+    assert _lasting_id(tmp_path) == _lasting_id(tmp_path) != _lasting_id(other)

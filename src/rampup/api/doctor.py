@@ -11,7 +11,9 @@ from typing import Any
 from rampup.api.runner import Runner
 from rampup.distributed.allocation import allocated_nodes
 from rampup.distributed.group import Group
+from rampup.launch.gpus import driver_cuda, refusals
 from rampup.launch.local import require_devices
+from rampup.launch.wheels import wheel_advice
 from rampup.report.live import Display
 from rampup.runs.results import Examination
 from rampup.runs.spec import RunSpec
@@ -53,7 +55,9 @@ def doctor(devices: int | None, nodes: int | None) -> dict[str, Any]:
         "programs": [name for name in _PROGRAMS if shutil.which(name)],
         "variables": {name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ},
     }
-    return {**json.loads(found.model_dump_json()), "launch": launch, "problems": _problems(found)}
+    driver = driver_cuda()
+    nvidia = {"driver_cuda": driver and f"{driver[0]}.{driver[1]}", "refusals": refusals()}
+    return {**json.loads(found.model_dump_json()), "launch": launch, "nvidia": nvidia, "problems": _problems(found)}
 
 
 def _problems(found: Examination) -> list[str]:
@@ -62,4 +66,6 @@ def _problems(found: Examination) -> list[str]:
         problems.append("The all-reduce gave a wrong sum. Do not train on these devices.")
     if len({rank.torch for rank in found.ranks}) > 1:
         problems.append("The ranks have different versions of torch.")
+    if not found.machine.gpus and (advice := wheel_advice(found.torch_cuda)):
+        problems.append(advice)
     return problems

@@ -13,7 +13,7 @@ from rampup.report.live import Display
 from rampup.runs.results import Exported
 from rampup.workload import Workload
 
-FORMATS = ("onnx", "torch", "triton", "jax")
+FORMATS = ("onnx", "torch", "triton", "tensorrt", "jax")
 
 
 def export(
@@ -28,8 +28,8 @@ def export(
     """Writes the model for use without rampup. Returns its "inputs", "outputs" and "differences", and "out".
 
     Args:
-        formats: Any of "onnx", "torch" (for `torch.export.load`) and "triton" (a model repository); or for a JAX
-            workload "jax". The default is all that apply.
+        formats: Any of "onnx", "torch" (for `torch.export.load`), "triton" (a model repository) and "tensorrt"
+            (an engine for this GPU); or for a JAX workload "jax". The default is all that apply but "tensorrt".
         out: A new folder. The default is `export` in `run`.
 
     The other arguments are those of `predict`.

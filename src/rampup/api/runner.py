@@ -41,12 +41,12 @@ class Runner:
         self.display, self.say, self.show_status = display, display.say, display.show_status
         self.executor = Executor(self._run_here if self.is_a_rank else None)
 
-    def run(self, folder: RunFolder, label: str) -> Done:
+    def run(self, folder: RunFolder, label: str, slot: Slot | None = None) -> Done:
         """Does the run that the folder's spec describes, and waits for it."""
         if self._group is None:
             spec = RunSpec.read(folder.spec)
             self.require(spec.ranks_per_node, spec.nodes)
-        (future,) = self._finished({folder: label}, [None])
+        (future,) = self._finished({folder: label}, [slot])
         return future.result()
 
     def run_side_by_side(self, labels: Mapping[RunFolder, str], slots: Sequence[Slot]) -> list[bool]:
@@ -68,12 +68,12 @@ class Runner:
                 raise KeyboardInterrupt
         return futures
 
-    def describe(self, spec: RunSpec) -> Description:
+    def describe(self, spec: RunSpec, slot: Slot | None = None) -> Description:
         """Loads a workload on one node, and stores nothing."""
         with tempfile.TemporaryDirectory(prefix="rampup-") as path:
             folder = RunFolder(Path(path))
             spec.replace(kind="describe", settings=spec.settings | {"nodes": 1}).write(folder.spec)
-            return self.run(folder, "Loading the workload").read(Description)
+            return self.run(folder, "Loading the workload", slot).read(Description)
 
     def require(self, devices: int, nodes: int) -> None:
         if devices * nodes > 1 and self._given:

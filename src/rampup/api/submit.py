@@ -6,6 +6,7 @@ from contextlib import closing
 from rampup.api.runner import Runner
 from rampup.errors import InputError
 from rampup.launch.sites import load_site
+from rampup.launch.slots import WITHOUT_GPUS
 from rampup.launch.slurm.sbatch import JobRequest
 from rampup.launch.slurm.submit import Submission, plan
 from rampup.readers.cache import cache_folders
@@ -31,9 +32,12 @@ def prepare(asked: Submission, display: Display, load: bool = True) -> tuple[Job
 
 
 def _load(spec: RunSpec, folder: RunFolder, display: Display) -> None:
-    """Finds before the wait what the job would refuse. It also fetches and prepares the data, for offline nodes."""
+    """Finds before the wait what the job would refuse. It also fetches and prepares the data, for offline nodes.
+
+    A login node's GPU is everyone's, so it is left alone.
+    """
     with closing(runner := Runner(spec.workload, display)):
-        found = runner.describe(spec.replace(settings=spec.settings | PLAINEST, auto_batch=False))
+        found = runner.describe(spec.replace(settings=spec.settings | PLAINEST, auto_batch=False), WITHOUT_GPUS)
     display.say(f"The workload loads: {found.rows['train']:,} training rows, {found.parameters:,} parameters.")
     earlier = Result.read_if_sound(folder.result)
     if earlier is None or earlier.identity.recipe is None:

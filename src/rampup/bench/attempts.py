@@ -21,7 +21,7 @@ from rampup.bench.outputs import read_outcome
 from rampup.bench.plan import Run, Workloads, digest
 from rampup.bench.results import Attempt, attempt_folder
 from rampup.errors import InputError, RunError
-from rampup.launch.gpus import Gpu, Meter, find_gpus
+from rampup.launch.gpus import VISIBLE, Gpu, Meter, find_gpus
 from rampup.launch.pool import Need
 from rampup.launch.slurm import queue
 from rampup.launch.slurm.submit import Submission, plan, submit
@@ -54,7 +54,7 @@ class Attempts:
 
     @cached_property
     def gpus(self) -> list[Gpu]:
-        return [] if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else find_gpus()
+        return find_gpus()
 
     def task(self, run: Run, repeat: int) -> Task:
         system = self.file.systems[run.system]
@@ -132,7 +132,8 @@ class Attempts:
             return [sys.executable, "-P", "-m", "rampup", "measure", str(folder)]
         if not run.container:
             return [*BASH, run.command or ""]
-        gpus = [] if self.file.systems[run.system].cpu else ids
+        labels = [self.gpus[each].label if each < len(self.gpus) else str(each) for each in ids]
+        gpus = [] if self.file.systems[run.system].cpu else labels
         start = run.container.words(run.folder, gpus, _container_name(folder), self.variables(run))
         return [*start, *BASH, run.command or ""]
 
@@ -171,9 +172,12 @@ class Attempts:
             return Attempt(status="unsupported", message=reason)
         if run.measuring:
             self.workloads.spec_of(run).write(RunFolder(folder).spec)
-        cores, gpu_ids = sorted(os.sched_getaffinity(os.getpid())), ids if on_gpus else []
-        meter = Meter(gpu_ids)
-        visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpu_ids)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        cores = sorted(os.sched_getaffinity(os.getpid()))
+        gpus = [self.gpus[each] for each in ids] if on_gpus else []
+        meter = Meter(gpus)
+        visible = {VISIBLE: ",".join(gpu.label for gpu in gpus)}
+        if VISIBLE not in os.environ:  # The labels are then NVML's numbers.
+            visible["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         ended = run_watched(
             self.words(run, ids, folder),
             folder / "output.log",
@@ -200,7 +204,7 @@ class Attempts:
         if run.nodes > 1:
             return f"{run.nodes} nodes need a system with a site."
         if (on_gpus or run.measuring) and max(ids) >= (present := len(self.gpus) if on_gpus else usable_cores()):
-            return f"There is no {'GPU' if on_gpus else 'GPU, and no core'} {max(ids)}: this machine has {present}."
+            return f"There is no {'GPU' if on_gpus else 'GPU, and no core'} {max(ids)}: this process may use {present}."
         gpus = [self.gpus[each] for each in ids] if on_gpus else []
         old = [gpu for gpu in gpus if gpu.generation < _LEAST_GENERATION.get(run.capability, 0)]
         if old or (run.capability == "TF32" and not on_gpus and run.measuring):

@@ -82,6 +82,7 @@ class Template(_Section):
     data: str | None = None
     recipe: str = "prototype"
     mode: Literal["training", "inference", "loader"] = "training"
+    runtime: Literal["own", "tensorrt"] = "own"
     seconds: Annotated[float, Field(gt=0, le=86_400)] = 10
     scaling: Literal["strong", "weak"] = "strong"
 

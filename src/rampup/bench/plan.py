@@ -175,6 +175,8 @@ class _Planner:
                 raise self._error(error, "params", name) from None
         if benchmark.scaling == "weak" and "batch_size" not in map(param_key, benchmark.params):
             raise self._error("Weak scaling needs a batch-size among the params, for each device.", "scaling")
+        if benchmark.runtime != "own" and benchmark.mode != "inference":
+            raise self._error(f"{benchmark.runtime} runs only the forward pass. Add mode: inference.", "runtime")
         self._check_patterns()
         self._check_container()
 
@@ -324,7 +326,8 @@ class _Planner:
             "data": self._beside(data) if data and is_path else data,
             "recipe": benchmark.recipe if benchmark.recipe in ("prototype", "fast") else self._beside(benchmark.recipe),
         }
-        return {"measuring": measuring | {"changes": changes, "mode": benchmark.mode, "seconds": benchmark.seconds}}
+        mode = benchmark.mode if benchmark.runtime == "own" else benchmark.runtime
+        return {"measuring": measuring | {"changes": changes, "mode": mode, "seconds": benchmark.seconds}}
 
     def _foreign(self, values: Mapping[str, str], capability: str) -> dict[str, Any]:
         benchmark, docker = self.benchmark, self.benchmark.docker

@@ -48,8 +48,10 @@ def _show_examination(console: Console, found: dict[str, Any]) -> None:
         f"Host: {machine['cpu']}, {machine['cores']} core(s), "
         f"{memory(machine['memory_bytes'])}, {machine['gpus']} GPU(s)."
     )
-    if "nvidia-smi" in launch["programs"] and not machine["gpus"]:
-        console.print("NVIDIA's driver is installed, but torch sees no GPU. Is it a CPU build, or a login node?")
+    if driver := found["nvidia"]["driver_cuda"]:
+        console.print(" ".join([f"NVIDIA's driver supports CUDA up to {driver}.", *found["nvidia"]["refusals"]]))
+    if not machine["gpus"]:
+        console.print("Torch sees no GPU here, so runs use the CPU.")
     console.print(f"Native precisions: {', '.join(machine['precisions'])}.")
     console.print(
         f"Launcher: {launch['launcher'] or 'rampup'}. On the PATH: {', '.join(launch['programs']) or 'no other'}."

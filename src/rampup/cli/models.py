@@ -59,7 +59,8 @@ def predict(
 def export(
     run: Run,
     formats: Annotated[
-        list[str] | None, Option("--format", help="onnx, torch, triton or jax. The default is all that apply.")
+        list[str] | None,
+        Option("--format", help="onnx, torch, triton, tensorrt or jax. By default, all but tensorrt."),
     ] = None,
     out: Annotated[Path | None, Option(help="A new folder. The default is RUN/export.")] = None,
     workload: Workload = None,

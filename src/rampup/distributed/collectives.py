@@ -31,13 +31,15 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Ranks:
+    """Numbers that the host has travel over gloo, so that exchanging them does not wait for a GPU's queue."""
+
     size: int
     device: torch.device
 
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.size == 1:
             return [float(value) for value in values]
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor)
         return tensor.tolist()
 
@@ -66,7 +68,7 @@ class Ranks:
         buffers = {name: buffer for name, buffer in model.named_buffers() if not is_lazy(buffer)}
         forms = [f"{name} {buffer.shape} {buffer.dtype}" for name, buffer in buffers.items()]
         checksum = zlib.crc32(" ".join(forms).encode())
-        extremes = torch.tensor([checksum, -checksum], device=self.device)
+        extremes = torch.tensor([checksum, -checksum])
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
         common = set(forms) if extremes.sum() == 0 else set(forms).intersection(*self.gather(forms))
         self.copy_from_first(
@@ -117,7 +119,7 @@ def joined(world: World, device: torch.device, store: Store | None) -> Iterator[
         if on_gpu:
             torch.cuda.set_device(device)
         dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=store,
             timeout=_NO_TIMEOUT,
             rank=world.rank,

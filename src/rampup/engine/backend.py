@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from rampup.engine.scalars import Scalar
@@ -14,7 +15,8 @@ from rampup.recipe import Recipe
 from rampup.recipe.schedule import Step
 from rampup.workload import Pooled
 
-_GROWTH_INTERVAL = 2000  # as in torch's GradScaler
+GROWTH_INTERVAL = 2000  # as in torch's GradScaler
+HOPELESS_OVERFLOWS = 32  # which take the first loss scale from 2**16 to 2**-16
 
 
 class Sum(NamedTuple):
@@ -27,8 +29,12 @@ class Sum(NamedTuple):
     def mean(self) -> float:
         return self.total / self.weight if self.weight else math.nan
 
+    def fetched(self) -> "Sum":
+        return Sum(float(self.total), float(self.weight))
+
 
 # Gives a metrics function's values on a share's real rows. Pooled columns are NumPy arrays.
+# The values may still be on their way from the device until `evaluating` ends, or until a `tally`.
 Measure = Callable[[Callable[..., Any], Share], Mapping[str, Sum | Pooled | Scalar]]
 
 
@@ -40,14 +46,13 @@ class Built(NamedTuple):
     parameters: int
     dense_parameters: int  # those whose whole gradient travels between the ranks
     notes: list[str]  # what the engine picked, in words
+    dropped: Mapping[str, str] = MappingProxyType({})  # by recipe key, the fast paths that were given up, and why
 
 
 class Traits(NamedTuple):
     """What decides which techniques apply."""
 
-    tunable: list[
-        str
-    ]  # the recipe keys, besides the precision, `workers` and `resident`, that could make a step faster
+    tunable: list[str]  # the recipe keys that could make a step faster, besides the precision and the loader's
     table_scale: float = 1  # how many times as large the embedding tables' initial weights are as the other matrices'
 
 
@@ -71,7 +76,7 @@ class LossScale:
         """Whether the gradients are finite. They are already summed, so all ranks reach the same answer."""
         if math.isfinite(norm):
             self.good_steps, self.overflows_in_a_row = self.good_steps + 1, 0
-            if self.good_steps % _GROWTH_INTERVAL == 0:
+            if self.good_steps % GROWTH_INTERVAL == 0:
                 self.value *= 2
             return True
         self.value, self.good_steps, self.overflows_in_a_row = self.value / 2, 0, self.overflows_in_a_row + 1
@@ -81,8 +86,9 @@ class LossScale:
 class State(Protocol):
     """The weights and all else that a resume needs."""
 
+    # Both are as of the last tally.
     loss_scale: LossScale | None
-    skipped_steps: int  # in the whole run, up to the last tally
+    skipped_steps: int  # in the whole run
 
     def weights(self) -> dict[str, Any]:
         """Copies this rank's part of the weights: all of them, unless they are sharded.
@@ -102,7 +108,10 @@ class State(Protocol):
     def load_checkpoint(self, saved: dict[str, Any]) -> None: ...
 
     def on_host(self, tree: Any) -> Any:
-        """Copies nested values for rank 0, with every array whole and on the host. The others get None for them."""
+        """Copies nested values for rank 0, with every array on the host. The others get None for them.
+
+        Of a sharded torch tensor, each rank gets its own slice.
+        """
 
 
 class Backend(Protocol):

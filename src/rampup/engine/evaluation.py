@@ -80,7 +80,7 @@ def sums_over(run: RunContext, backend: Backend, split: str, metrics: Metrics) -
                     functions[name] = value.function
                 part = value if isinstance(value, Sum | Scalar) else (share.rows[: share.real], *value.columns)
                 parts.setdefault(name, []).append(part)
-    by_rank = run.gather(parts)
+    by_rank = run.gather({name: list(map(_fetched, pieces)) for name, pieces in parts.items()})
     run.heartbeat.mark("computing the metrics")
     everyones = {name: [part for each in by_rank for part in each.get(name, [])] for name in by_rank[0]}
     strict = not isinstance(metrics, LossAsMetric)
@@ -88,6 +88,10 @@ def sums_over(run: RunContext, backend: Backend, split: str, metrics: Metrics) -
         name: _pooled(functions[name], pieces) if name in functions else _added(name, pieces, strict)
         for name, pieces in everyones.items()
     }
+
+
+def _fetched(part: Any) -> Any:
+    return part.fetched() if isinstance(part, Sum | Scalar) else part
 
 
 def _by_own_loop(run: RunContext, backend: Backend, split: str, loop: OwnLoop) -> dict[str, Sum]:

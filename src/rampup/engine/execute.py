@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from rampup.distributed.collectives import Store, joined
+from rampup.engine import gpu_start
 from rampup.engine.context import RunContext, open_splits
 from rampup.engine.hardware import choose_precision, pick_device, seed_all
 from rampup.engine.identity import identity_as_loaded
@@ -19,12 +20,15 @@ from rampup.engine.tasks.predict import predict
 from rampup.engine.tasks.probe import probe
 from rampup.engine.tasks.profile import profile
 from rampup.engine.tasks.trace import trace
+from rampup.engine.torch.cuda_autocast import safe_autocast
 from rampup.engine.torch.settings import settings_restored
 from rampup.engine.training.train import run_training
 from rampup.errors import InputError
 from rampup.faults.heartbeat import Heartbeat
+from rampup.recipe import Recipe
 from rampup.runs.files import Stored
 from rampup.runs.folder import RunFolder
+from rampup.runs.results import Machine
 from rampup.runs.spec import RunSpec
 from rampup.secrets import printing_no_secrets
 from rampup.workload import Workload
@@ -48,7 +52,8 @@ _BEFORE_LOADING = {"KERAS_BACKEND": "torch", "XLA_PYTHON_CLIENT_PREALLOCATE": "f
 def execute(folder: RunFolder, world: World, given: Workload | None = None, store: Store | None = None) -> Stored:
     """Does what the folder's spec asks for. Rank 0 also leaves the result in the folder."""
     spec, device, heartbeat = RunSpec.read(folder.spec), pick_device(world), Heartbeat()
-    with settings_restored(device), heartbeat.beating(folder, world.rank), printing_no_secrets():
+    gpu_start.start(device)  # before the workload loads, whose `.cuda()` then means this rank's GPU
+    with settings_restored(device), safe_autocast(device), heartbeat.beating(folder, world.rank), printing_no_secrets():
         if spec.kind == "doctor":
             heartbeat.set_limit(_DOCTORS_PATIENCE_SECONDS)
             heartbeat.mark("in a test all-reduce")
@@ -72,7 +77,7 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
             raise InputError(f"The workload's recipe asks for {recipe.ranks} devices. Say how many with --devices.")
         framework = framework_of(workload)
         with joined(world, framework.collective_device(world), store) as ranks, framework.joined(world, ranks):
-            recipe = recipe.replace(precision=choose_precision(recipe.precision, framework.machine(), spec.native))
+            recipe = _fitted(recipe, spec, framework.machine())
             feeds = open_splits(spec, world, workload, recipe)
             run = RunContext(spec, folder, world, workload, recipe, feeds, heartbeat, ranks)
             if len(set(ranks.gather(run.fingerprint()))) > 1:
@@ -87,3 +92,12 @@ def execute(folder: RunFolder, world: World, given: Workload | None = None, stor
             if world.rank == 0 and spec.kind != "train":  # Training stores its result before it removes checkpoints.
                 result.write(folder.result)
             return result
+
+
+def _fitted(recipe: Recipe, spec: RunSpec, machine: Machine) -> Recipe:
+    """Resolves what depends on the hardware. A workload's fast recipe uses CUDA graphs only where there are any."""
+    if recipe.cuda_graphs and not machine.gpus:
+        if spec.recipe != "fast" or "cuda_graphs" in spec.settings:
+            raise InputError("cuda_graphs needs a CUDA GPU, and none can be seen. Run with --set cuda_graphs=false.")
+        recipe = recipe.replace(cuda_graphs=False)
+    return recipe.replace(precision=choose_precision(recipe.precision, machine, spec.native))

@@ -6,7 +6,9 @@ import random
 import re
 import resource
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -69,6 +71,25 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
+
+
+def has_a_queue(device: torch.device) -> bool:
+    """Whether the host only queues the device's work, and so loses time by reading a result."""
+    return device.type != "cpu"
+
+
+@contextmanager
+def stopwatch(device: torch.device) -> Iterator[Callable[[], float]]:
+    """Times the device's work without waiting for it. What it yields gives the seconds, once the device is done."""
+    if device.type == "cuda":
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        yield lambda: start.elapsed_time(stop) / 1000
+        stop.record()
+    else:
+        times = [time.perf_counter()]
+        yield lambda: times[1] - times[0]
+        times.append(time.perf_counter())
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,7 +1,7 @@
 """What is known of a scalar loss or metric on one part of a batch, and when such parts may be added up."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rampup.errors import InputError
@@ -45,6 +45,9 @@ class Scalar:
     flaw: str | None = None
     value: float = math.nan  # of a metric, as it was returned
     rows: int = 0  # of a metric
+
+    def fetched(self) -> "Scalar":
+        return replace(self, total=float(self.total), weight=float(self.weight), value=float(self.value))
 
 
 class Parts:

@@ -31,18 +31,21 @@ class _UnstorableError(Exception):
 
 
 def save_weights(path: Path, weights: dict[str, Any]) -> None:
+    _save(path, *weights_as_stored(weights))
+
+
+def weights_as_stored(weights: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Plain tensors go under their names, as `load_state_dict` wants them. The rest goes into the file's metadata."""
     tensors = {name: value for name, value in weights.items() if _is_plain(value)}
     if len(tensors) == len(weights):
-        _save(path, tensors, {}, version=1)
-        return
+        return tensors, _marks(version=1)
     parts: dict[str, Tensor] = {}
     metadata = {"tree": _as_text({name: value for name, value in weights.items() if name not in tensors}, parts)}
     if len(packed := save(parts)) < _MOST_HEADER_BYTES:
         metadata[_REST] = base64.b64encode(packed).decode()
     else:
         tensors[_REST] = torch.frombuffer(bytearray(packed), dtype=torch.uint8)
-    _save(path, tensors, metadata, FORMAT)
+    return tensors, _marks(FORMAT) | metadata
 
 
 def load_weights(path: Path) -> dict[str, Any]:
@@ -57,7 +60,7 @@ def load_weights(path: Path) -> dict[str, Any]:
 def save_tree(path: Path, tree: Any) -> None:
     """Nested containers of host tensors, NumPy arrays and plain values. The nesting goes into the file's metadata."""
     tensors: dict[str, Tensor] = {}
-    _save(path, tensors, {"tree": _as_text(tree, tensors)}, FORMAT)
+    _save(path, tensors, _marks(FORMAT) | {"tree": _as_text(tree, tensors)})
 
 
 def load_tree(path: Path) -> Any:
@@ -74,12 +77,16 @@ def unstorable(tree: Any) -> str | None:
     return None
 
 
-def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], version: int) -> None:
+def _marks(version: int) -> dict[str, str]:
+    return {"format": "pt", "rampup_format": str(version)}
+
+
+def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # What the umask allows. Safetensors makes a file that only its owner can read.
         try:
-            save_file(tensors, partial, {"format": "pt", "rampup_format": str(version), **metadata})
+            save_file(tensors, partial, metadata)
         except SafetensorError as error:
             raise cannot_write(path, str(error).rpartition("error: ")[2]) from None
         if partial.stat().st_mode != mode:

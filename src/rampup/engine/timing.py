@@ -3,7 +3,7 @@
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
 import torch
@@ -12,6 +12,7 @@ from rampup.distributed.collectives import Ranks
 from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.hardware import synchronize
+from rampup.errors import UnsupportedError
 from rampup.recipe.schedule import Step
 
 WARM_STEPS = 3  # A guess at how many steps go on compiling, tuning and filling caches.
@@ -26,6 +27,13 @@ def time_steps(run: RunContext, backend: Backend, steps: Iterator[Step], count: 
     rows = sum(step.rows for step in islice(steps, count))
     backend.tally()
     return rows, max(run.gather(time.perf_counter() - started))
+
+
+def require_fast_paths(backend: Backend, keys: Collection[str]) -> None:
+    """Refuses a timing that would go under the name of a fast path that was dropped."""
+    for key, reason in backend.describe().dropped.items():
+        if key in keys:
+            raise UnsupportedError(reason)
 
 
 def all_reduce_seconds(tensor: torch.Tensor, ranks: Ranks, repeats: int = 5) -> float:

@@ -25,6 +25,8 @@ _LIBRARIES = (
 _LOST_PEER = re.compile(
     r"gloo/transport|[Cc]onnection (was likely )?(closed|reset)|ncclRemoteError|ncclSystemError|Broken pipe"
 )
+# cuBLAS, cuDNN, cuFFT, cuSOLVER and cuSPARSE allocate apart from torch, and have words of their own.
+_NO_MEMORY = re.compile(r"(?i:out of memory)|can't allocate memory|CU[A-Z_]+_ALLOC(ATION)?_FAILED")
 _FIXES = {
     "Duplicate GPU detected": "Two ranks share a GPU. Start no more tasks on a node than it has GPUs.",
     "mixed torch.Tensor and DTensor": "Under fsdp, a layer's weights can be used only inside that layer's forward.",
@@ -43,7 +45,8 @@ def as_failure(error: Exception, world: World, folder: RunFolder) -> Failure:
     if is_out_of_memory(error):
         message = (
             f"{who} ran out of memory. Keep the batch and accumulate it in parts with --set micro_batch_size=N (batch "
-            "norm then needs batch_norm=local), or spread a large model over the devices with --set strategy=fsdp."
+            "norm then needs batch_norm=local), keep fewer activations with --set checkpoint_activations=true, or "
+            "spread a large model over the devices with --set strategy=fsdp or shard_tables=true."
         )
         return Failure(kind="out_of_memory", message=message, time=time.time())
     hint = "".join(f"\n{fix}" for symptom, fix in _FIXES.items() if symptom in str(error))
@@ -68,8 +71,11 @@ def blaming_the_workload(what: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    text = str(error)
-    return isinstance(error, MemoryError) or "out of memory" in text.lower() or "can't allocate memory" in text
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def first_line(error: BaseException) -> str:
+    return locate(error).splitlines()[0].rstrip(".")
 
 
 def locate(error: BaseException) -> str:

@@ -8,6 +8,11 @@ from collections.abc import Iterable, Sequence
 from rampup.errors import InputError
 from rampup.runs.files import Record
 
+GpuLabels = Sequence[int | str]
+
+# Apptainer passes the variables on and mounts the home folder, so the host's packages would shadow the image's.
+_WITHOUT_THE_HOSTS_PYTHON = ("env", "-u", "PYTHONPATH", "-u", "PYTHONHOME", "PYTHONNOUSERSITE=1")
+
 
 class Container(Record):
     """Its `repr` is part of the name of a sweep's run, so its members may not change."""
@@ -17,9 +22,7 @@ class Container(Record):
     build: list[str] = []  # the command that makes the image
     mounts: dict[str, str] = {}  # by the path inside, the host's
 
-    def words(
-        self, folder: str | None, gpus: Sequence[int], name: str = "", variables: Iterable[str] = ()
-    ) -> list[str]:
+    def words(self, folder: str | None, gpus: GpuLabels, name: str = "", variables: Iterable[str] = ()) -> list[str]:
         """Gives what goes before the command, which runs in `folder`. For pyxis those are options of srun.
 
         Only Docker and Podman need a `name` and `variables`. The latter go by name, so no value shows in `ps`.
@@ -37,9 +40,9 @@ class Container(Record):
             mounts = ",".join(f"{outside}:{inside}" for inside, outside in self.mounts.items())
             return [f"--container-image={self.image}", f"--container-mounts={mounts}", f"--container-workdir={folder}"]
         places = ["--bind", ",".join(self.mounts), "--pwd", str(folder)]
-        return ["apptainer", "exec", *(["--nv"] if gpus else []), *places, self.image]
+        return [*_WITHOUT_THE_HOSTS_PYTHON, "apptainer", "exec", *(["--nv"] if gpus else []), *places, self.image]
 
-    def _docker_words(self, folder: str | None, gpus: Sequence[int], name: str, variables: Iterable[str]) -> list[str]:
+    def _docker_words(self, folder: str | None, gpus: GpuLabels, name: str, variables: Iterable[str]) -> list[str]:
         words = [self.engine, "run", "--rm", "--name", name, "--ipc=host"]
         if self.engine == "podman":
             words += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]

@@ -1,5 +1,6 @@
-"""NVIDIA GPUs as NVML sees them, without a framework. Their numbers are those of `nvidia-smi`."""
+"""The NVIDIA GPUs that this process may use, as NVML sees them, without a framework."""
 
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -8,10 +9,18 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
 
 class Gpu(NamedTuple):
+    label: str  # that stands for it in CUDA_VISIBLE_DEVICES
     name: str
-    generation: int  # the major compute capability
+    capability: tuple[int, int]
+    handle: Any = None  # NVML's
+
+    @property
+    def generation(self) -> int:
+        return self.capability[0]
 
 
 @cache
@@ -24,16 +33,74 @@ def _nvml() -> Any:
 
 
 def find_gpus() -> list[Gpu]:
+    """Lists them as CUDA numbers them: without any that the driver refuses, and up to the first unknown label."""
+    usable, _ = _survey()
+    if VISIBLE not in os.environ:
+        return usable
+    found = []
+    for label in map(str.strip, os.environ[VISIBLE].split(",")):
+        if (gpu := _labelled(label, usable)) is None:
+            break
+        found.append(gpu._replace(label=label))
+    return found
+
+
+def refusals() -> list[str]:
+    """Says of each GPU that the driver lists and does not let this process use, why."""
+    return _survey()[1]
+
+
+def driver_cuda() -> tuple[int, int] | None:
+    """Gives the newest CUDA that the driver supports."""
+    if nvml := _nvml():
+        with suppress(nvml.NVMLError):
+            number = nvml.nvmlSystemGetCudaDriverVersion()
+            return number // 1000, number % 1000 // 10
+    return None
+
+
+def used_and_total_bytes(gpu: Gpu) -> tuple[int, int] | None:
+    with suppress(_nvml().NVMLError):
+        found = _nvml().nvmlDeviceGetMemoryInfo(gpu.handle)
+        return found.used, found.total
+    return None
+
+
+def _survey() -> tuple[list[Gpu], list[str]]:
     nvml = _nvml()
-    handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())) if nvml else ()
-    return [Gpu(nvml.nvmlDeviceGetName(each), nvml.nvmlDeviceGetCudaComputeCapability(each)[0]) for each in handles]
+    usable: list[Gpu] = []
+    refused = []
+    for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+        try:
+            usable.append(_described(str(len(usable)), nvml.nvmlDeviceGetHandleByIndex(index)))
+        except nvml.NVMLError as error:
+            refused.append(f"The driver refuses GPU {index}: {error}.")
+    return usable, refused
+
+
+def _described(label: str, handle: Any) -> Gpu:
+    nvml = _nvml()
+    return Gpu(label, nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetCudaComputeCapability(handle), handle)
+
+
+def _labelled(label: str, usable: list[Gpu]) -> Gpu | None:
+    """A label is a number, the start of a GPU's UUID, or the UUID of a part of a GPU (MIG)."""
+    if not usable or not label.startswith(("GPU-", "MIG-")):
+        return next((gpu for gpu in usable if gpu.label == label), None)
+    nvml = _nvml()
+    with suppress(nvml.NVMLError):
+        if label.startswith("MIG-"):
+            part = nvml.nvmlDeviceGetHandleByUUID(label)
+            return _described(label, nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(part))
+        return next((gpu for gpu in usable if nvml.nvmlDeviceGetUUID(gpu.handle).startswith(label)), None)
+    return None
 
 
 class Meter:
     """Samples some GPUs whenever it is asked to."""
 
-    def __init__(self, ids: Sequence[int]) -> None:
-        self._handles = [_nvml().nvmlDeviceGetHandleByIndex(each) for each in ids]
+    def __init__(self, gpus: Sequence[Gpu]) -> None:
+        self._handles = [gpu.handle for gpu in gpus]
         self._samples: dict[str, list[tuple[float, float]]] = {}
 
     def sample(self) -> None:

@@ -18,6 +18,9 @@ class Slot:
     first_node: int | None = None  # among the job's, if the slot is whole nodes
 
 
+WITHOUT_GPUS = Slot(0, gpus=("",))
+
+
 def slots_for(*, gpus: int, devices: int, nodes: int, threads: int, most_here: int, most_nodes: int) -> list[Slot]:
     """Divides this machine's `gpus` or cores, or the job's nodes, among runs of a size. It is empty if one fits."""
     cores = core_ids()

@@ -36,8 +36,7 @@ class Batch(dict[str, Any]):
         def moved(leaf: Any) -> Any:
             return leaf.to(device, **{"non_blocking": True} if non_blocking else {}) if hasattr(leaf, "to") else leaf
 
-        batch = Batch(map_leaves(moved, self))
-        batch.mask, batch.index = moved(self.mask), moved(self.index)
+        batch: Batch = map_batch(moved, self)
         return batch
 
 
@@ -57,6 +56,15 @@ def to_batch(share: Share, convert: Callable[[Any], Any]) -> Any:
     batch.index = convert(share.rows)
     batch.mask = convert(np.arange(len(share.rows)) < share.real)
     return batch
+
+
+def map_batch(convert: Callable[[Any], Any], batch: Any) -> Any:
+    """As `map_leaves`, for a finished batch with its `mask` and `index`."""
+    data = map_leaves(convert, batch)
+    if isinstance(batch, Batch | TupleBatch):
+        data = type(batch)(data)
+        data.mask, data.index = convert(batch.mask), convert(batch.index)
+    return data
 
 
 def map_leaves(convert: Callable[[Any], Any], data: Any) -> Any:

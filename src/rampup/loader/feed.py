@@ -15,7 +15,7 @@ from rampup.loader.batch import Share
 from rampup.loader.iterables import Stream
 from rampup.loader.lanes import Layout
 from rampup.loader.lengths import LengthGroups
-from rampup.loader.order import Order, Shards, Span, rows_at
+from rampup.loader.order import BLOCK, Order, OwnRows, Shards, Span, rows_at
 from rampup.loader.parquet.advice import layout_warnings
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.parquet.streaming import LaneReader
@@ -42,8 +42,11 @@ class _RandomReader(NamedTuple):
     rows: range
     seed: int | None
     order: Order
+    own_rows: OwnRows | None  # which gives the same for a rank's share, with less work
 
     def places(self, span: Span, world: World) -> NDArray[np.int64]:
+        if self.own_rows and world.size > 1:
+            return self.own_rows.of(span, world)
         places = self.order(span.share(world), len(self.rows), self.seed)
         return places + self.rows.start if self.rows.start else places
 
@@ -51,7 +54,9 @@ class _RandomReader(NamedTuple):
         return self.source.take(places), places
 
 
-class _Pick(NamedTuple):
+class Pick(NamedTuple):
+    """Which rows make a share."""
+
     epoch: int
     batch: int | None  # as in `Span`, or None for the rows of several
     places: NDArray[np.int64]
@@ -108,8 +113,10 @@ class Feed:
         elif isinstance(self.source, Range) and self.transform and not (self.collate or self.workers):
             yield from self._made_in_blocks(spans)
         else:
-            picks = (pick for _, picks in self._epochs(spans) for pick in picks)
-            yield from self._mapped(self._read, picks)
+            yield from self._mapped(self._read, self.picks(spans))
+
+    def picks(self, spans: Iterable[Span]) -> Iterator[Pick]:
+        return (pick for _, picks in self._epochs(spans) for pick in picks)
 
     def alone(self) -> "Feed":
         """For a cheap look at a few shuffled rows. What workers would read is still not read in this process."""
@@ -146,6 +153,12 @@ class Feed:
         return bool(self.workers) or isinstance(self.source, Parquet | Range)
 
     @property
+    def is_enciphered(self) -> bool:
+        """Whether an epoch's order is a `Cipher`'s, over all rows."""
+        has_own_order = self.sampler or self.by_length or self.shards or self.layout or isinstance(self.source, Stream)
+        return self.shuffle and not has_own_order and self.drawn > BLOCK
+
+    @property
     def decodes_rows(self) -> bool:
         return isinstance(self.source, Items | Stream) or self.collate is not None
 
@@ -155,22 +168,28 @@ class Feed:
         may_draw = self.transform is not None and self._transform.draws_globally is not False
         if self.by_length and isinstance(self.source, Items):  # The lengths are found here, even with workers.
             return True
-        return not self.workers and (self.decodes_rows or may_draw)
+        return not self.workers and (self._decoding_may_draw or may_draw)
+
+    @property
+    def _decoding_may_draw(self) -> bool:
+        is_known_not_to = isinstance(self.source, Items) and self.source.draws_nothing and self.collate is None
+        return self.decodes_rows and not is_known_not_to
 
     # Which rows
 
-    def _epochs(self, spans: Iterable[Span]) -> Iterator[tuple[_RandomReader | LaneReader, Iterator[_Pick]]]:
+    def _epochs(self, spans: Iterable[Span]) -> Iterator[tuple[_RandomReader | LaneReader, Iterator[Pick]]]:
         count, seed = self.drawn, self.seed if self.shuffle and not isinstance(self.source, Stream) else None
         for epoch, same_epoch in groupby(spans, key=lambda span: span.epoch):
             rows = self.shards.rows(count, self.world, epoch) if self.shards else range(count)
             own_order = self.by_length or self.sampler
             order = own_order.rows_at if own_order else rows_at
-            reader: _RandomReader | LaneReader = _RandomReader(self.source, rows, seed, order)
+            own_rows = OwnRows(count, self.seed) if self.is_enciphered else None
+            reader: _RandomReader | LaneReader = _RandomReader(self.source, rows, seed, order, own_rows)
             if self.layout and isinstance(self.source, Parquet):
                 reader = LaneReader(self.source, rows, self.layout, seed, epoch)
             yield reader, (self._pick(reader, span) for span in same_epoch)
 
-    def _pick(self, reader: _RandomReader | LaneReader, span: Span) -> _Pick:
+    def _pick(self, reader: _RandomReader | LaneReader, span: Span) -> Pick:
         world, batch = self.world, span.batch
         if self.positions:
             span = Span(span.epoch, span.start + self.positions.start, span.stop + self.positions.start)
@@ -181,18 +200,18 @@ class Feed:
             near = max(0, span.start - 1) if self.shards else span.start
             filler = places[:1] if real else reader.places(Span(span.epoch, near, near + 1), World())
             places = np.concatenate([places, filler.repeat(self.pad_to - real)])
-        return _Pick(span.epoch, batch, places, real)
+        return Pick(span.epoch, batch, places, real)
 
     # Reading them
 
-    def _read(self, pick: _Pick) -> Share:
+    def _read(self, pick: Pick) -> Share:
         source = self.source
         rows = pick.places % len(source) if self.sampler else pick.places
         data = source.take(rows, self.seed, pick.epoch) if isinstance(source, Stream) else source.take(rows)
         share = self._finished((pick, Share(data, rows, pick.real)))
         return share._replace(data=self.trim(share.data)) if self.trim else share
 
-    def _read_in_blocks(self, spans: Iterable[Span], rows: int) -> Iterator[list[tuple[_Pick, Share]]]:
+    def _read_in_blocks(self, spans: Iterable[Span], rows: int) -> Iterator[list[tuple[Pick, Share]]]:
         for reader, picks in self._epochs(spans):
             for block in _blocks(picks, rows):
                 data, numbers = reader.read(np.concatenate([pick.places for pick in block]))
@@ -203,7 +222,7 @@ class Feed:
         for _, picks in self._epochs(spans):
             for block in _blocks(picks, _MADE_ROWS):
                 places = np.concatenate([pick.places for pick in block])
-                made, rows, _ = self._read(_Pick(block[0].epoch, None, places, 0))
+                made, rows, _ = self._read(Pick(block[0].epoch, None, places, 0))
                 if not isinstance(made, Mapping) or any(np.shape(each)[:1] != rows.shape for each in made.values()):
                     raise InputError("The transform of a range must return a dict of arrays, one entry per number.")
                 yield from _cut(made, rows, block)
@@ -215,7 +234,7 @@ class Feed:
             return map(function, tasks)
         return read_in_workers(function, tasks, self.workers)
 
-    def _finished(self, task: tuple[_Pick, Share]) -> Share:
+    def _finished(self, task: tuple[Pick, Share]) -> Share:
         (epoch, batch, places, _), (data, rows, real) = task
         draws = places if self.sampler else rows
         if self.decodes_rows:
@@ -223,7 +242,7 @@ class Feed:
         if self.transform is None:
             return Share(data, rows, real)
         rng = RowRandom(draws, key(self.seed, epoch, "transform"), batch)
-        if self._transform.draws_globally is False and not (self.workers or self.decodes_rows):
+        if self._transform.draws_globally is False and not (self.workers or self._decoding_may_draw):
             return Share(self.transform(data, rng, self.training), rows, real)
         with lent_generators() as seed:  # Repeatable, though keyed on the share and not on the row.
             seed(key(self.seed, epoch, int(rows[0])))
@@ -236,21 +255,21 @@ class Feed:
 
     def _collated(self, data: Any, rows: NDArray[np.int64], seeds: list[int]) -> Any:
         """Python, NumPy and torch are seeded anew for each row of a `Dataset`, so its augmentation is repeatable."""
+        if not self._decoding_may_draw:
+            return _default_collate(list(data))
         with lent_generators() as seed:
             if isinstance(self.source, Items | Stream):
-                from torch.utils.data import default_collate
-
                 if self.resident and (items := self.resident.take(rows.tolist())):
                     seed(seeds[-1])
-                    return (self.collate or default_collate)(items)
-                if isinstance(self.source, Items) and self.source.only_looks_up:
+                    return (self.collate or _default_collate)(items)
+                if isinstance(self.source, Items) and self.source.draws_nothing:
                     seed(seeds[-1])
-                    return (self.collate or default_collate)(list(data))
+                    return (self.collate or _default_collate)(list(data))
                 items = []
                 for row_seed in seeds:
                     seed(row_seed)
                     items.append(next(data))
-                return (self.collate or default_collate)(items)
+                return (self.collate or _default_collate)(items)
             assert self.collate is not None
             seed(seeds[0])
             if isinstance(self.source, Range):
@@ -258,12 +277,18 @@ class Feed:
             return self.collate([dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)])
 
 
-def _blocks(picks: Iterator[_Pick], rows: int) -> Iterator[list[_Pick]]:
+def _default_collate(rows: list[Any]) -> Any:
+    from torch.utils.data import default_collate
+
+    return default_collate(rows)
+
+
+def _blocks(picks: Iterator[Pick], rows: int) -> Iterator[list[Pick]]:
     for first in picks:
         yield [first, *islice(picks, max(0, rows // len(first.places) - 1))]
 
 
-def _cut(data: Mapping[str, Any], rows: NDArray[np.int64], block: list[_Pick]) -> Iterator[Share]:
+def _cut(data: Mapping[str, Any], rows: NDArray[np.int64], block: list[Pick]) -> Iterator[Share]:
     stop = 0
     for pick in block:
         part = slice(stop, stop := stop + len(pick.places))

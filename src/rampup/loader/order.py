@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from rampup.loader.randomness import hashes, key
 from rampup.world import World
 
-_BLOCK = 2**16  # Positions are turned into rows this many at a time.
+BLOCK = 2**16  # Positions are turned into rows this many at a time.
+HASH_FACTORS = 0x7FEB352D, 0x846CA68B  # of Chris Wellons's lowbias32
 _ROUNDS = 4
 
 
@@ -70,44 +71,86 @@ def rows_at(span: Span, count: int, seed: int | None) -> NDArray[np.int64]:
     """
     if seed is None or span.start == span.stop:
         return np.arange(span.start, span.stop, dtype=np.int64)
-    blocks = range(span.start // _BLOCK, (span.stop - 1) // _BLOCK + 1)
-    parts = [
-        _block(count, seed, span.epoch, n)[max(0, span.start - n * _BLOCK) : span.stop - n * _BLOCK] for n in blocks
-    ]
+    blocks = range(span.start // BLOCK, (span.stop - 1) // BLOCK + 1)
+    parts = [_block(count, seed, span.epoch, n)[max(0, span.start - n * BLOCK) : span.stop - n * BLOCK] for n in blocks]
     return parts[0].copy() if len(parts) == 1 else np.concatenate(parts)
+
+
+class OwnRows:
+    """`rows_at` for one of several ranks, which computes only its own shares.
+
+    Small ones are computed several at a time, on the guess that the next batches are like this one.
+    """
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, self._seed = count, seed
+        self._ahead: dict[Span, NDArray[np.int64]] = {}
+        self._at_once = 1
+
+    def of(self, span: Span, world: World) -> NDArray[np.int64]:
+        share = span.share(world)
+        if share not in self._ahead:
+            length, stride = share.stop - share.start, span.stop - span.start
+            self._at_once = 1 if self._ahead else min(2 * self._at_once, max(1, BLOCK // max(1, length)))
+            starts = np.arange(share.start, self._count - length + 1, stride)[: self._at_once]
+            rows = Cipher(self._count, self._seed, span.epoch).rows((starts[:, None] + np.arange(length)).ravel())
+            spans = (Span(span.epoch, start, start + length) for start in starts.tolist())
+            self._ahead = dict(zip(spans, rows.reshape(len(starts), length), strict=True))
+        return self._ahead.pop(share)
 
 
 @lru_cache(maxsize=4)
 def _block(count: int, seed: int, epoch: int, block: int) -> NDArray[np.int64]:
-    positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, count), dtype=np.int64)
-    if count <= _BLOCK:
+    positions = np.arange(block * BLOCK, min((block + 1) * BLOCK, count), dtype=np.int64)
+    if count <= BLOCK:
         return np.argsort(hashes(positions, key(seed, epoch, "order")), kind="stable")
-    # The cipher permutes slightly more than `count` numbers. Applying it again to those that land outside
-    # ("cycle walking") leaves a permutation of exactly `count`.
-    rows = _encipher(positions, count, seed, epoch)
-    while len(outside := np.flatnonzero(rows >= count)):
-        rows[outside] = _encipher(rows[outside], count, seed, epoch)
-    return rows
+    return Cipher(count, seed, epoch).rows(positions)
 
 
-def _encipher(numbers: NDArray[np.int64], count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    """A Feistel network over (high, low) halves. Each half is shifted by a hash of the other, which is reversible."""
-    low_bits = count.bit_length() // 2
-    low_mask, highs = (1 << low_bits) - 1, math.ceil(count / (1 << low_bits))
-    high, low = (numbers >> low_bits).astype(np.uint32), (numbers & low_mask).astype(np.uint32)
-    for round_number in range(_ROUNDS):
-        round_key = key(seed, epoch, "order", round_number)
-        high += (_hash32(low, round_key >> 32) >> highs.bit_length()) * highs >> (32 - highs.bit_length())
-        np.minimum(high, high - highs, out=high)  # Modulo `highs`: an unsigned difference below 0 is huge.
-        low ^= _hash32(high, round_key & 0xFFFFFFFF) >> (32 - low_bits)
-    rows: NDArray[np.int64] = (high.astype(np.int64) << low_bits) | low
-    return rows
+class Cipher:
+    """The order of more than a block of rows: a Feistel network over the (high, low) halves of a position.
+
+    Each half is shifted by a hash of the other, which is reversible.
+    """
+
+    def __init__(self, count: int, seed: int, epoch: int) -> None:
+        self.count, self.low_bits = count, count.bit_length() // 2
+        self.highs = math.ceil(count / (1 << self.low_bits))
+        self.round_keys = [key(seed, epoch, "order", number) for number in range(_ROUNDS)]
+
+    def rows(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The network permutes slightly more than `count` numbers.
+
+        Applying it again to those that land outside ("cycle walking") leaves a permutation of exactly `count`.
+        """
+        rows = self._enciphered(positions)
+        while len(outside := np.flatnonzero(rows >= self.count)):
+            rows[outside] = self._enciphered(rows[outside])
+        return rows
+
+    def landings(self) -> NDArray[np.int64]:
+        """Gives the row at which the walk ends, from each number outside. One that no walk reaches gets any number."""
+        rows = np.arange(self.count, self.highs << self.low_bits)
+        before = len(rows) + 1
+        while 0 < len(outside := np.flatnonzero(rows >= self.count)) < before:
+            rows[outside], before = self._enciphered(rows[outside]), len(outside)
+        return rows
+
+    def _enciphered(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        low_bits, highs = self.low_bits, self.highs
+        high, low = (numbers >> low_bits).astype(np.uint32), (numbers & (1 << low_bits) - 1).astype(np.uint32)
+        for round_key in self.round_keys:
+            high += (_hash32(low, round_key >> 32) >> highs.bit_length()) * highs >> (32 - highs.bit_length())
+            np.minimum(high, high - highs, out=high)  # Modulo `highs`: an unsigned difference below 0 is huge.
+            low ^= _hash32(high, round_key & 0xFFFFFFFF) >> (32 - low_bits)
+        rows: NDArray[np.int64] = (high.astype(np.int64) << low_bits) | low
+        return rows
 
 
 def _hash32(values: NDArray[np.uint32], key: int) -> NDArray[np.uint32]:
     """A hash whose high bits are well mixed."""
     bits = values ^ np.uint32(key)
-    bits *= 0x7FEB352D
+    bits *= HASH_FACTORS[0]
     bits ^= bits >> 15
-    bits *= 0x846CA68B
+    bits *= HASH_FACTORS[1]
     return bits

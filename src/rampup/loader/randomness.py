@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,7 +16,7 @@ from rampup.errors import InputError
 
 Size = int | tuple[int, ...] | None
 
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN, MIXERS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # SplitMix64's constants
 
 
 @lru_cache(maxsize=256)
@@ -29,12 +29,12 @@ def key(*parts: int | str) -> int:
 def hashes(numbers: NDArray[np.integer[Any]], key: int) -> NDArray[np.uint64]:
     """Entry n of the SplitMix64 stream that starts at `key`, for each n in `numbers`."""
     bits = numbers.astype(np.uint64)
-    bits *= _GOLDEN
+    bits *= GOLDEN
     bits += key
     bits ^= bits >> 30
-    bits *= 0xBF58476D1CE4E5B9
+    bits *= MIXERS[0]
     bits ^= bits >> 27
-    bits *= 0x94D049BB133111EB
+    bits *= MIXERS[1]
     bits ^= bits >> 31
     return bits
 
@@ -57,10 +57,10 @@ class RowRandom:
             raise InputError("rng.shared needs one batch, and a range's rows are made for several. Pass an array.")
         return np.random.default_rng([self._key, self._batch])
 
-    def __getitem__(self, chosen: Any) -> "RowRandom":
+    def __getitem__(self, chosen: Any) -> Self:
         """A new generator for some of the rows, to redraw rejected values without disturbing the other rows."""
         self._subsets += 1
-        return RowRandom(self._rows[chosen], key(self._key, "subset", self._subsets))
+        return type(self)(self._rows[chosen], key(self._key, "subset", self._subsets))
 
     def integers(
         self, low: Any, high: Any = None, size: Size = None, dtype: DTypeLike = np.int64
@@ -88,14 +88,19 @@ class RowRandom:
         return drawn
 
     def _bits(self, size: Size) -> NDArray[np.uint64]:
+        shape, draw_key = self._next_draw(size)
+        per_row = math.prod(shape[1:])
+        numbers = self._rows if per_row == 1 else self._rows[:, None] * per_row + np.arange(per_row)
+        return hashes(numbers, draw_key).reshape(shape)
+
+    def _next_draw(self, size: Size) -> tuple[tuple[int, ...], int]:
+        """Gives its shape and its key."""
         count = len(self._rows)
         shape = (count,) if size is None else tuple(np.atleast_1d(size).tolist())
         if shape[:1] != (count,):
             raise InputError(f"rng draws for each row, so size={size} must start with the batch's {count} rows.")
         self._draws += 1
-        per_row = math.prod(shape[1:])
-        numbers = self._rows if per_row == 1 else self._rows[:, None] * per_row + np.arange(per_row)
-        return hashes(numbers, key(self._key, self._draws)).reshape(shape)
+        return shape, key(self._key, self._draws)
 
 
 @contextmanager

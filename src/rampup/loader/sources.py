@@ -188,13 +188,18 @@ class Items:
 
     @cached_property
     def only_looks_up(self) -> bool:
-        """Whether its rows are surely stored as they are, and so need no seed."""
+        """Whether its rows are surely stored as they are."""
         from torch.utils.data import Subset, TensorDataset
 
         dataset = self.dataset
         while type(dataset) is Subset:
             dataset = dataset.dataset
         return type(dataset) in (TensorDataset, list, tuple)
+
+    @property
+    def draws_nothing(self) -> bool:
+        """Whether its rows surely need no seed, as a dataset can say by an attribute of this name."""
+        return self.only_looks_up or getattr(self.dataset, "draws_nothing", None) is True
 
     def take(self, rows: NDArray[np.int64]) -> Iterator[Any]:
         """Each row is decoded only as it is asked for, so that the caller can seed it first."""

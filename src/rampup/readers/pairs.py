@@ -44,6 +44,10 @@ class Pairs:
         items[places] = substitutes
         return items
 
+    def as_arrays(self) -> tuple[Ids, NDArray[np.int64]]:
+        """Each user's number of unseen items; and each seen pair that can be drawn, then the bits of its substitute."""
+        return self._unseen, self._substitutes.entries()
+
 
 class _Table:
     """A hash table from whole numbers to whole numbers below `limit`, for many look-ups at once.
@@ -64,6 +68,12 @@ class _Table:
         self._slots[shared] = -2 - starts
         longest = sizes.max(initial=1)
         self._runs = sliding_window_view(np.append(entries[crowded], np.full(longest, -1)), longest)
+
+    def entries(self) -> NDArray[np.int64]:
+        """Each key, followed by the bits of its value."""
+        everything = np.concatenate([self._slots, self._runs[:, 0]])
+        entries: NDArray[np.int64] = everything[everything >= 0]
+        return entries
 
     def look_up(self, keys: NDArray[np.int64]) -> tuple[Ids, Ids]:
         """Which of `keys` are in the table, by their places, and their values."""

@@ -75,10 +75,12 @@ class Recipe(BaseModel):
     resident: bool = False
     group_by_length: bool = False
     micro_batch_size: Count | None = None
+    checkpoint_activations: bool = False
     batch_norm: Literal["synced", "local"] = "synced"
     devices: Count = 1
     nodes: Count = 1
     strategy: Literal["ddp", "fsdp", "dp"] = "ddp"
+    shard_tables: bool = False
     threads: Count | None = None
     workers: Annotated[int, Field(ge=0)] = 0
 
@@ -139,8 +141,10 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _one_process_can_do_it(self) -> Self:
-        if self.strategy == "dp" and (self.nodes > 1 or self.compile or self.cuda_graphs):
-            raise ValueError("strategy=dp is one eager process, so nodes, compile and cuda_graphs need strategy=ddp")
+        if self.strategy == "dp" and (self.nodes > 1 or self.compile or self.checkpoint_activations):
+            raise ValueError(
+                "strategy=dp is one eager process, so nodes, compile and checkpoint_activations need strategy=ddp"
+            )
         return self
 
     def replace(self, **changes: Any) -> "Recipe":

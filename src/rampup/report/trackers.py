@@ -5,17 +5,21 @@ import os
 import select
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rampup.extras import require
+from rampup.runs.files import write_text
+from rampup.runs.folder import RunFolder
 from rampup.runs.tail import Tail
 
 
 class _Wandb:
     def __init__(self, folder: Path) -> None:
         defaults = {"ERROR_REPORTING": "false", "SILENT": "true", "PROJECT": "rampup", "NAME": folder.name}
+        defaults |= {"RUN_ID": _lasting_id(folder), "RESUME": "allow"}
         for name, value in defaults.items():
             os.environ.setdefault(f"WANDB_{name}", value)
         self._run = require("wandb").init(dir=folder)
@@ -46,6 +50,14 @@ class _TensorBoard:
     def finish(self, config: dict[str, Any], summary: dict[str, float]) -> None:
         self.log(summary, self._step)
         self._writer.close()
+
+
+def _lasting_id(folder: Path) -> str:
+    """Is made once for a run, so that a resume or a requeue goes on under the same one."""
+    path = RunFolder(folder).tracking_id
+    if not path.exists():
+        write_text(path, uuid.uuid4().hex)
+    return path.read_text()
 
 
 def _events(tail: Tail) -> Iterator[dict[str, Any]]:

@@ -30,10 +30,13 @@ _OF_AN_ATTEMPT = re.compile(
     r"rank-\d+\.(beat\.json|failure\.json|stack\.txt|fault\.txt)|\..+\.\d+\.partial|\.trouble|failure\.json|requeue"
 )
 _OF_A_RUN = re.compile(
-    r"(spec|result|batch|workload|finished|attempt|trace)\.json|metrics\.jsonl|model\.safetensors|(rank-\d+|output)\.log|\.lock"
+    r"(spec|result|batch|workload|finished|attempt|trace)\.json|metrics\.jsonl|model\.safetensors|(rank-\d+|output)\.log"
+    r"|\.lock|\.tracking-id"
 )
 _OF_A_JOB = re.compile(r"job\.(json|sbatch)|exit-status|output\.log")
 _CHECKPOINT = re.compile(r"step-\d+-[0-9a-f]{8}\.(safetensors|damaged)|\.+unnamed(\.\d+\.partial)?")
+_SHARDS = re.compile(r"(step-\d+-[0-9a-f]{8}|\.unnamed)\.shards")
+_SHARD = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class RunFolder:
     output = _Entry("output.log")  # of a user's command
     timeline = _Entry("trace.json")  # of a profile, for Perfetto
     periods_plot = _Entry("periods.png")
+    tracking_id = _Entry(".tracking-id")  # under which trackers know the run
     batch_choice = _Entry("batch.json")
     checkpoints = _Entry("checkpoints")
     slurm = _Entry("slurm")  # what `submit` and the batch script write
@@ -71,7 +75,15 @@ class RunFolder:
         return [path for path in _named(self.checkpoints, _CHECKPOINT) if path.suffix == ".safetensors"]
 
     def remove_checkpoints(self) -> None:
+        for shards in _named(self.checkpoints, _SHARDS):
+            _remove(shards, _SHARD)
         _remove(self.checkpoints, _CHECKPOINT)
+
+    def remove_stray_shards(self) -> None:
+        """Removes the shards of checkpoints that are gone, or were never finished."""
+        wanted = {shards_of(path) for path in _named(self.checkpoints, _CHECKPOINT) if path.name.startswith("step")}
+        for shards in set(_named(self.checkpoints, _SHARDS)) - wanted:
+            _remove(shards, _SHARD)
 
     def remove_own_files(self) -> None:
         """Removes what a run writes, and the folder too if that leaves it empty."""
@@ -116,6 +128,11 @@ class RunFolder:
         line = json.dumps({"format": _EVENT_FORMAT, "event": event, **to_jsonable_python(values, inf_nan_mode="null")})
         with writing(self.events), self.events.open("a", encoding="utf-8") as events:
             events.write(line + "\n")
+
+
+def shards_of(checkpoint: Path) -> Path:
+    """The folder with the ranks' slices, if the checkpoint has any."""
+    return checkpoint.with_suffix(".shards")
 
 
 def _named(folder: Path, *patterns: re.Pattern[str]) -> list[Path]:

@@ -11,7 +11,7 @@ from rampup.wording import settings_text
 # These change where and how long a run goes on, but not its result, so a resume may change them.
 FREE_ON_RESUME = (
     *("devices", "nodes", "strategy", "threads", "workers", "micro_batch_size", "batch_norm"),
-    *("resident", "compile_cache"),
+    *("resident", "compile_cache", "cuda_graphs", "checkpoint_activations", "shard_tables"),
     *("max_steps", "checkpoint_seconds", "stall_seconds"),
 )
 

@@ -252,6 +252,7 @@ class Examination(Stored):
     machine: Machine
     ranks: list[RankSeen]
     all_reduce: AllReduce | None
+    torch_cuda: str | None = None  # the version that torch was built for
 
 
 class Failure(Stored):

@@ -44,7 +44,7 @@ class RunSpec(Stored):
     profile: bool = False  # probe: also time the parts of a step
 
     # Set by `bench`, whose timed seconds are `max_seconds`.
-    mode: Literal["training", "inference", "loader"] = "training"
+    mode: Literal["training", "inference", "tensorrt", "loader"] = "training"
     native: bool = False  # A precision that the hardware would only emulate is refused.
 
     # Set by `predict` and `export`, whose finished run is `init_from`.
@@ -123,13 +123,16 @@ class RunSpec(Stored):
 
 
 def _implied_by_format_1(spec: RunSpec) -> dict[str, Any]:
-    """Batch norm was local then, and `ncf` had another fast recipe."""
+    """Batch norm was local then, and `ncf` and the image classifiers had other fast recipes."""
     implied: dict[str, Any] = {}
     if spec.devices * spec.nodes > 1 or spec._given("micro_batch_size"):
         implied["batch_norm"] = "local"
     if (spec.workload, spec.recipe) == ("ncf", "fast"):
         rate = 0.005 if spec.options.get("model") == "nvidia" else 0.008
         implied |= {"lr": rate, "betas": [0.8, 0.999], "weight_decay": 0.15, "epochs": 12, "precision": "auto"}
+    is_published = spec.options.get("size") != "tiny" and not _plain(spec.options.get("pretrained"))
+    if spec.recipe == "fast" and spec.workload in _FAST_CLASSIFIERS_OF_FORMAT_1 and is_published:
+        implied |= _FAST_CLASSIFIERS_OF_FORMAT_1[spec.workload]
     return implied
 
 
@@ -143,6 +146,11 @@ def _plain(value: Any) -> Any:
         return Path(value).name if Path(value).is_absolute() else REFERENCE.sub("***", value)
 
 
+_FAST_CLASSIFIERS_OF_FORMAT_1: dict[str, dict[str, Any]] = {
+    **{name: {"batch_size": 32, "lr": 0.032} for name in ("resnet50", "resnext101-32x4d", "se-resnext101-32x4d")},
+    **{name: {"batch_size": 32, "lr": 0.001} for name in ("efficientnet-b0", "timm")},
+    "efficientnet-b4": {"batch_size": 16, "lr": 0.001},
+}
 _GUESSED_IN_FORMAT_1 = (
     "encoding",
     "separator",
@@ -154,7 +162,9 @@ _GUESSED_IN_FORMAT_1 = (
 OBJECT = "<Workload object>"
 
 # The settings under which any machine can load a workload or use its model.
-PLAINEST = {"devices": 1, "nodes": 1, "precision": "fp32", "compile": False, "cuda_graphs": False, "strategy": "ddp"}
+PLAINEST = {"devices": 1, "nodes": 1, "strategy": "ddp", "precision": "fp32"} | dict.fromkeys(
+    ("compile", "cuda_graphs", "checkpoint_activations", "shard_tables"), False
+)
 
 
 def split_reference(workload: str) -> tuple[Path | None, str]:

@@ -92,6 +92,7 @@ def _in_place_of_adam(recipe: Recipe, workload: Description) -> Recipe | None:
 
 
 muon = OptimizerTechnique(
+    row_by_row=True,
     title="Muon",
     order=21,
     for_torch=_for_torch,

@@ -1,4 +1,4 @@
-"""A `Dataset`'s rows decoded once, if they fit the memory budget and nothing about them is random."""
+"""Rows that stay near the step: arrays on the GPU, and a `Dataset`'s rows in memory once they are decoded."""
 
 from rampup.recipe import Recipe
 from rampup.runs.results import Description
@@ -10,7 +10,7 @@ def _options(workload: Description, prototype: Recipe) -> list[Settings]:
 
 
 resident = Technique(
-    title="Rows decoded once",
+    title="Resident data",
     keys=("resident",),
     keeps_mathematics=True,
     never_slower=True,

@@ -138,6 +138,7 @@ def _in_place_of_adam(recipe: Recipe, workload: Description) -> Recipe | None:
 
 
 soap = OptimizerTechnique(
+    row_by_row=True,
     title="SOAP",
     order=22,
     for_torch=_for_torch,

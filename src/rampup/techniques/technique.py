@@ -26,7 +26,7 @@ class Technique:
         never_slower: Its first option is taken without being timed.
         startup_seconds: What it is expected to cost at the start of a run, and again for each batch size.
         compiles_each_shape: A last batch of another size would cost it time, so the search plans none.
-        one_device_only: What was fastest on one device says nothing about several.
+        spread: Given the settings that won on one device and the cores of each of several, those of its keys to keep.
         parts: Given the workload, the title and the settings of each rung, if the ladder should show several.
         start_from: Given a recipe and the workload, the recipe to train with, or None where it does not apply.
         expected_gain: The factor by which that is thought to shorten a run. Above 1, it is in the first trials.
@@ -42,7 +42,7 @@ class Technique:
     never_slower: bool = False
     startup_seconds: float = 0
     compiles_each_shape: bool = False
-    one_device_only: bool = False
+    spread: Callable[[Settings, int], Settings] = lambda settings, cores: settings
     parts: Callable[[Description], Sequence[tuple[str, Settings]]] = lambda workload: ()
 
     start_from: Callable[[Recipe, Description], Recipe | None] = lambda recipe, workload: None
@@ -57,6 +57,7 @@ class OptimizerTechnique(Technique):
         for_torch: Builds a `torch.optim.Optimizer` from parameter groups and the recipe, at the recipe's `peak_lr`.
         marks: Given the torch model, some of its parameters. `for_torch` finds them under each group's `marked`.
         for_jax: Builds an Optax transformation from the recipe and the rate of one step.
+        row_by_row: Whether its update of a row of an embedding table depends on that row alone.
         lr_scaling: How its rate follows the batch size.
         follow_batch: Given a recipe at a new batch size and the prototype, its other settings that follow.
     """
@@ -64,5 +65,6 @@ class OptimizerTechnique(Technique):
     for_torch: Callable[[list[dict[str, Any]], Recipe], Any]
     marks: Callable[[Any], Sequence[Any]] | None = None
     for_jax: Callable[[Recipe, Any], Any] | None = None
+    row_by_row: bool = False
     lr_scaling: Literal["linear", "sqrt"] = "sqrt"
     follow_batch: Callable[[Recipe, Recipe], Settings] = lambda recipe, prototype: {}

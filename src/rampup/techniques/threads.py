@@ -18,5 +18,5 @@ threads = Technique(
     keeps_mathematics=True,
     order=50,
     speed_options=_options,
-    one_device_only=True,
+    spread=lambda settings, cores: {},
 )

@@ -17,6 +17,11 @@ def _options(workload: Description, prototype: Recipe) -> list[Settings]:
     return [{"workers": count, "threads": cores // 2} for count in (cores // 2, cores) if cores > 1]
 
 
+def _spread(settings: Settings, cores: int) -> Settings:
+    """Each rank has workers of its own, and needs a core for itself."""
+    return {"workers": min(settings["workers"], cores - 1)}
+
+
 workers = Technique(
     title="Decode workers",
     keys=("workers",),
@@ -24,4 +29,5 @@ workers = Technique(
     order=70,
     speed_options=_options,
     shortens="data",
+    spread=_spread,
 )

@@ -164,11 +164,10 @@ class Prober:
         self, base: Settings, sizes: list[int], held: int, devices: int, nodes: int
     ) -> list[Measurement]:
         """`held` is the largest batch that has run on the prototype's devices."""
-        dropped = {key for technique in all_techniques() if technique.one_device_only for key in technique.keys}
-        shared = {key: value for key, value in base.items() if key not in dropped}
         ran = []
         for spread in _spreads(self.prototype, devices, nodes):
             ranks = _ranks(spread)
+            shared = _spread_over(base, max(1, self.workload.machine.cores // spread["devices"]))
             largest = held * ranks // self.prototype.ranks if self.workload.machine.gpus else held  # GPUs bring memory.
             fitting = [size for size in sizes if 2 * ranks <= size <= largest]
             ran += self.by_size(shared | spread, fitting[-_SIZES_WHEN_SPREAD:], f"{ranks} devices")
@@ -243,6 +242,14 @@ def fastest(rivals: Sequence[Measurement], samples: float) -> Measurement:
     return min(
         rivals, key=lambda each: seconds_for(each, samples) * _BEYOND_NOISE ** _ranks(each.settings).bit_length()
     )
+
+
+def _spread_over(settings: Settings, cores: int) -> Settings:
+    """Gives what won on one device as it suits several, each with so many cores."""
+    for technique in turned_on(settings):
+        own = {key: value for key, value in settings.items() if key in technique.keys}
+        settings = {key: value for key, value in settings.items() if key not in own} | technique.spread(own, cores)
+    return settings
 
 
 def _spreads(prototype: Recipe, devices: int, nodes: int) -> list[Settings]:

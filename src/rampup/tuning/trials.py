@@ -135,6 +135,9 @@ class Trials:
         if (error := trial.finished.error) and len(measurements) < len(variants):
             failed = Measurement(settings=variants[len(measurements)], status=trial.finished.failure, message=error)
             measurements.append(failed)
+            if (untried := variants[len(measurements) :]) and len(measurements) > 1 and not options.get("ascending"):
+                rest = self.probe(stage, recipe, untried, label, insist, **options)  # in a process that is sound
+                return Probed(measurements + rest.measurements, trial.load, trial.finished.seconds + rest.seconds)
         return Probed(measurements, trial.load, trial.finished.seconds)
 
     def train(

@@ -1,7 +1,7 @@
 """What the standard models have in common."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rampup.digests import digest
@@ -23,13 +23,15 @@ def synthetic_rows(data: object, rows: int | None, size: str, recipe: Recipe) ->
 
 def on_data(label: str, splits: Mapping[str, Any], prototype: Recipe) -> dict[str, Any]:
     """The members of a `Workload` that follow from its data."""
-    fast = prototype.replace(precision="auto", fused=True)
+    fast = prototype.replace(precision="auto", fused=True, resident=True)
     return {**splits, "data_label": label, "recipe": prototype, "fast": fast}
 
 
 def on_synthetic(what: str, train: Any, recipe: Recipe) -> dict[str, Any]:
     """Random rows have nothing to learn, so there is one epoch and no score."""
     count = len(next(iter(train.values())) if isinstance(train, dict) else train)
+    if isinstance(train, Decoded):
+        train = replace(train, draws_nothing=True)
     label = f"synthetic {what}, {count:,} rows, for speed only"
     return on_data(label, {"train": train}, recipe.replace(epochs=1, workers=0))
 
@@ -41,6 +43,7 @@ class Decoded:
     read: Callable[[int], Any]
     rows: Any
     identity: Sequence[object] = ()  # What a trained model depends on, such as the classes
+    draws_nothing: bool = False  # from a global generator, so that a thread may read it ahead
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -66,6 +66,9 @@ def _classifier(
         count, view = synthetic_rows(data, rows, size, recipe), _Views(side, augment)
         classes, levels, members = _real(data, view, recipe) if data else _synthetic(side, count, recipe)
 
+        if size == "published" and not pretrained:
+            members["fast"] = _at_four_times_the_batch(members["fast"])
+
         def build() -> Any:
             return timm.create_model(**arguments, num_classes=len(classes)).to(memory_format=torch.channels_last)
 
@@ -112,6 +115,11 @@ def _recipe(published: Recipe, size: Size, pretrained: bool) -> Recipe:
     if pretrained:
         recipe = _ADAMW.replace(lr=0.0003, epochs=10)
     return recipe.replace(warmup=0.05, decay="cosine", workers=pictures.WORKERS)
+
+
+def _at_four_times_the_batch(recipe: Recipe) -> Recipe:
+    """The prototype's is one GPU's. With SGD the rate grows linearly (Goyal et al. 2017), with Adam by the root."""
+    return recipe.replace(batch_size=4 * recipe.batch_size, lr=recipe.lr * (4 if recipe.optimizer == "sgd" else 2))
 
 
 def accuracies(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:

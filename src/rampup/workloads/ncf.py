@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rampup.errors import InputError
+from rampup.loader.feed import Transform
 from rampup.loader.randomness import RowRandom
 from rampup.readers.interactions import Split, leave_last_out, read_log
 from rampup.readers.logs.preparing import prepare
@@ -24,6 +25,7 @@ from rampup.readers.synthetic import synthetic_log
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Workload
+from rampup.workloads.recommendation.device_pairs import DevicePairs
 from rampup.workloads.recommendation.top_items import Audience
 
 # Users, items and interactions of the synthetic log.
@@ -78,6 +80,7 @@ def workload(
         valid={"user": split.valid.users, "candidates": split.valid.candidates},
         test={"user": split.test.users, "candidates": split.test.candidates, "previous": _valid_items(split)},
         transform=partial(_samples, split, seen),
+        device_transform=cache(partial(_samples_on, split, seen)),
         loss=_loss,
         metrics=_sampled_metrics,
         final_metrics=partial(_final_metrics, seen, np.bincount(split.items, minlength=split.item_count), stride),
@@ -104,6 +107,21 @@ def _samples(split: Split, seen: Pairs, batch: Any, rng: RowRandom, training: bo
     item = seen.draw_absent(user, rng)
     item[positive] = split.items.take(pair[positive])
     return {"user": user, "item": item, "label": label.astype(np.float32)}
+
+
+def _samples_on(split: Split, seen: Pairs, device: torch.device) -> Transform:
+    users, items = (torch.as_tensor(each.astype(np.int32), device=device) for each in (split.users, split.items))
+    seen_there = DevicePairs(seen, split.item_count, device)
+
+    def samples(batch: Any, rng: RowRandom, training: bool) -> Any:
+        if not training:
+            return batch
+        pair, label = batch % len(users), batch < len(users)
+        user = users[pair].long()
+        item = torch.where(label, items[pair].long(), seen_there.draw_absent(user, rng))
+        return {"user": user, "item": item, "label": label.float()}
+
+    return samples
 
 
 def _valid_items(split: Split) -> Any:
@@ -275,5 +293,7 @@ def _fast_recipe(model: str, split: Split, samples: int) -> Recipe:
         decay="linear",
         precision="fp32" if model == "paper" else "auto",
         fused=True,
+        resident=True,
+        cuda_graphs=True,
         sparse=split.user_count > batch_size,
     )

@@ -1,15 +1,29 @@
 """The choices for GPUs are tested on any machine. The tests marked `gpu` need a real one."""
 
+from contextlib import closing, contextmanager
+from itertools import islice
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 import toys
+from pretended_gpu import context
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
+import rampup
 from rampup import InputError, Recipe
-from rampup.engine import hardware
-from rampup.engine.torch import objective, settings
+from rampup.engine import execute, gpu_start, hardware
+from rampup.engine.tasks import probe
+from rampup.engine.torch import settings, step_graph
+from rampup.engine.torch.backend import TorchBackend
+from rampup.engine.torch.cuda_autocast import safe_autocast
+from rampup.engine.torch.data_parallel import move_plain_tensors, require_registered
+from rampup.engine.torch.seeding import Seeder
 from rampup.engine.torch.staging import stage
+from rampup.engine.training.loop import take_steps
+from rampup.faults.exceptions import is_out_of_memory
 from rampup.loader.feed import Feed
 from rampup.loader.order import Span
 from rampup.loader.sources import open_source
@@ -97,18 +111,98 @@ def test_switches_that_were_set_in_torchs_newer_form_come_back_too(pretend):
     assert tf32_switches() == (False, True)
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_the_compiler_captures_graphs_only_if_asked_to(cuda_graphs):
-    compiled = objective._compiled(toys.cross_entropy, Recipe(compile=True, cuda_graphs=cuda_graphs), GPU)
-    assert compiled.get_compiler_config()["triton.cudagraphs"] == cuda_graphs
+@contextmanager
+def under_cudas_autocast(dtype):
+    """With tensors that only pretend to be on a GPU."""
+    with FakeTensorMode(), safe_autocast(GPU), torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
+        torch.set_autocast_dtype("cuda", dtype)
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            yield
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+            torch.set_autocast_dtype("cuda", torch.float16)
 
 
-def test_graphs_without_the_compiler_trace_the_loss_and_keep_its_value():
-    model, batch = toys.network().double(), {name: torch.as_tensor(rows) for name, rows in toys.classes(5, 0).items()}
-    torch._dynamo.utils.counters.clear()
-    graphed = objective._compiled(toys.cross_entropy, Recipe(cuda_graphs=True), GPU)
-    assert_close(graphed(model, batch), toys.cross_entropy(model, batch))
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+def test_binary_cross_entropy_works_under_autocast():
+    with under_cudas_autocast(torch.float16):
+        chances = (torch.empty(4, 4, device=GPU) @ torch.empty(4, 4, device=GPU)).sigmoid()
+        assert torch.nn.BCELoss()(chances, torch.empty(4, 4, device=GPU)).dtype == torch.float32
+
+
+@pytest.mark.parametrize(("precision", "wanted"), [(torch.bfloat16, torch.float32), (torch.float16, torch.float16)])
+def test_a_recurrent_layer_runs_in_fp16_only_with_a_loss_scale(precision, wanted):
+    with under_cudas_autocast(precision):
+        weights = [torch.empty(4, 4, device=GPU) for _ in range(2)]
+        inputs, state = (torch.empty(count, 2, 4, device=GPU, dtype=precision) for count in (3, 1))
+        assert torch.rnn_tanh(inputs, state, weights, False, 1, 0.0, False, False, False)[0].dtype == wanted
+
+
+def test_each_gpu_gets_its_own_seeds_and_keeps_cudnns_dropout_state(monkeypatch):
+    generators = [Mock(**{"initial_seed.return_value": 0}) for _ in range(2)]
+    monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    seeder = Seeder([GPU, torch.device("cuda", 1)], rank=0)
+    for step in range(3):
+        seeder.seed("step", step)
+    seeds = {call.args for each in generators for call in each.graphsafe_get_state().manual_seed.call_args_list}
+    assert len(seeds) == 6
+    assert [each.manual_seed.call_count for each in generators] == [1, 1]
+
+
+def test_a_replica_takes_its_plain_tensors_along():
+    with FakeTensorMode():
+        (module := torch.nn.Module()).masks = [torch.empty(2, device=GPU), torch.empty(2)]
+        move_plain_tensors(module, torch.device("cuda", 1))
+    assert [str(each.device) for each in module.masks] == ["cuda:1", "cpu"]
+
+
+def test_a_part_that_replicas_would_miss_is_refused():
+    (model := torch.nn.Sequential(torch.nn.Module()))[0].teachers = (torch.nn.Linear(1, 1),)
+    with pytest.raises(InputError, match=r"cannot copy 0\.teachers"):
+        require_registered(model)
+
+
+def test_the_gpu_is_started_before_the_workload_loads_and_so_off_the_clock(monkeypatch, tmp_path):
+    events, load = [], execute.load_workload
+    monkeypatch.setattr(gpu_start, "start", lambda device: events.append("start"))
+    monkeypatch.setattr(execute, "load_workload", lambda *given: events.append("load") or load(*given))
+    rampup.train(toys.mlp(), out=tmp_path, max_steps=1, quiet=True)
+    assert events == ["start", "load"]
+
+
+def test_a_variant_that_breaks_the_gpu_ends_the_probe(monkeypatch, tmp_path):
+    run = context(toys.hungry(limit=20), tmp_path)
+    assert next(probe.measurements(run, [{"batch_size": 32}], False)).status == "out_of_memory"
+    monkeypatch.setattr(probe, "is_broken", lambda device: True)
+    with pytest.raises(RuntimeError):
+        next(probe.measurements(run, [{"batch_size": 32}], False))
+
+
+def test_a_librarys_failure_to_allocate_is_out_of_memory():
+    assert is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("workload", "settings"),
+    [
+        (lambda: toys.mlp(form="tokens", double=False), {"precision": "fp16", "clip_norm": 1}),
+        (lambda: toys.looked_up(plain=True), {"sparse": True, "resident": True}),
+    ],
+)
+def test_a_real_step_never_waits(tmp_path, workload, settings):
+    run = context(workload(), tmp_path, **settings)
+    with closing(take_steps(run, TorchBackend(run))) as steps:
+        next(steps)
+        with step_graph._refusing_waits():
+            assert len(list(islice(steps, 3))) == 3
+
+
+@pytest.mark.gpu
+def test_ncfs_fast_paths_all_hold(train):
+    fast = train("=ncf", epochs=1, batch_size=4096, resident=True, cuda_graphs=True, dropout=0.2)
+    assert not [warning for warning in fast["warnings"] if "dropped" in warning]
+    assert_close(fast.weights, train("=ncf", epochs=1, batch_size=4096, dropout=0.2).weights, rtol=0, atol=0.01)
 
 
 @pytest.mark.gpu
@@ -133,12 +227,21 @@ def test_overlapped_copies_arrive_whole_and_in_order():
     ],
 )
 def test_each_technique_stays_close_to_the_plain_step(train, settings):
-    plain, other = (train("mlp", double=False, optimizer="sgd", **each).weights for each in ({}, settings))
-    assert_close(other, plain, rtol=0, atol=0.01)
+    plain, other = (train("mlp", double=False, optimizer="sgd", **each) for each in ({}, settings))
+    assert not [warning for warning in other["warnings"] if "dropped" in warning]
+    assert_close(other.weights, plain.weights, rtol=0, atol=0.01)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "settings"), [("mlp", {"form": "tokens"}), ("tables", {"sparse": True})])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mlp", {"form": "tokens"}),
+        ("tables", {"sparse": True}),
+        ("looked_up", {"shard_tables": True}),
+        ("mlp", {"cuda_graphs": True, "optimizer": "lamb"}),
+    ],
+)
 def test_two_gpus_agree_with_one(train, name, settings):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")

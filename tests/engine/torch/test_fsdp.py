@@ -2,8 +2,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rampup import InputError
-
 
 def assert_same(many, one):
     assert_close(many.weights, one.weights, rtol=0, atol=1e-9)
@@ -37,9 +35,23 @@ def test_an_overflow_in_one_slice_makes_all_ranks_skip(train):
     assert train("overflowing", precision="fp16", devices=2, strategy="fsdp")["skipped_steps"] == 1
 
 
-def test_row_sparse_tables_are_refused(train):
-    with pytest.raises(InputError, match="cannot shard row-sparse"):
-        train("tables", native=True, devices=2, strategy="fsdp")
+def test_a_vision_model_with_its_channels_last_stops_and_resumes(train, tmp_path):
+    settings = {"size": "tiny", "workers": 0, "fused": True, "devices": 2, "strategy": "fsdp"}
+    train("=resnet50", out=tmp_path / "run", max_steps=2, **settings)
+    assert train("=resnet50", out=tmp_path / "run", **settings)["resumed_from_step"] == 2
+
+
+def test_each_rank_writes_its_own_shard_and_a_damaged_one_is_noticed(baseline, train, tmp_path):
+    settings = {"out": tmp_path / "run", "optimizer": "lamb", "devices": 2, "strategy": "fsdp"}
+    for steps in (2, 4):
+        train("wide", max_steps=steps, **settings)
+    shards = sorted(tmp_path.glob("run/checkpoints/step-*4-*.shards/*"))
+    assert len(shards) == 2
+    shards[1].write_bytes(shards[1].read_bytes()[:-1] + b"!")
+    resumed = train("wide", **settings)
+    assert resumed["resumed_from_step"] == 2
+    assert_same(resumed, baseline("wide", optimizer="lamb"))
+    assert not (tmp_path / "run" / "checkpoints").exists()
 
 
 @pytest.mark.gpu

@@ -68,7 +68,13 @@ def test_users_text_adds_no_line_to_the_script_or_is_refused(text, key):
     ("runtime", "expected"),
     [
         ("pyxis", ["--container-image=my image", "--container-mounts=/a b:/a b,/c:/c", "--container-workdir=/"]),
-        ("apptainer", ["apptainer", "exec", "--nv", "--bind", "/a b,/c", "--pwd", "/", "my image"]),
+        (
+            "apptainer",
+            [
+                *("env", "-u", "PYTHONPATH", "-u", "PYTHONHOME", "PYTHONNOUSERSITE=1"),
+                *("apptainer", "exec", "--nv", "--bind", "/a b,/c", "--pwd", "/", "my image"),
+            ],
+        ),
     ],
 )
 def test_a_container_wraps_each_task_and_the_cores_are_repeated_on_srun(runtime, expected):

@@ -87,13 +87,13 @@ def from_keras(
         return module({name: batch[name] for name in inputs} if by_name else [batch[name] for name in inputs])
 
     def total_loss(module: KerasModule, batch: Any) -> Any:
-        value = outputs.loss(predicted(module, batch), batch, module.training)
-        return (
-            (value[0] + module.penalty() * value[1], value[1]) if isinstance(value, tuple) else value + module.penalty()
-        )
+        with module.own_device():
+            value, penalty = outputs.loss(predicted(module, batch), batch, module.training), module.penalty()
+        return (value[0] + penalty * value[1], value[1]) if isinstance(value, tuple) else value + penalty
 
     def measure(module: KerasModule, batch: Any) -> dict[str, Any]:
-        return outputs.metrics(predicted(module, batch), batch)
+        with module.own_device():
+            return outputs.metrics(predicted(module, batch), batch)
 
     workload = Workload(model=build, loss=total_loss, metrics=measure if outputs.first_metric else None, **members)
     if optimizer is None and _OF_AN_OPTIMIZER.isdisjoint(workload.recipe.model_fields_set):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rampup.errors import InputError
+from rampup.extras import require
 
 
 class KerasModule(nn.Module):
@@ -18,6 +19,7 @@ class KerasModule(nn.Module):
             raise InputError("The Keras model has no weights yet. Begin it with keras.Input(shape), or call its build.")
         self._outside = (model,)  # In a tuple, so that its weights are not registered a second time.
         self.variables = nn.Module()
+        self._buffered = {}
         for variable in model.weights:
             if variable.constraint is not None:
                 raise InputError(f"{variable.path} has a constraint, which only Keras's optimizers apply. Remove it.")
@@ -28,6 +30,7 @@ class KerasModule(nn.Module):
                 self.variables.register_parameter(name, variable.value)
             else:  # Batch norm's statistics, which the ranks share as they do any buffers
                 self.variables.register_buffer(name, variable.value.data)
+                self._buffered[name] = variable
 
     @property
     def keras(self) -> Any:
@@ -40,11 +43,23 @@ class KerasModule(nn.Module):
 
     def forward(self, inputs: Any) -> Any:
         # Keras has generators of its own. Seeded from torch's, they too follow the step and the rank.
-        if self.training:
-            for layer in self.keras._flatten_layers():
-                for generator in layer._seed_generators:
-                    generator.state.assign(torch.randint(2**30, (2,)))
-        return self.keras(inputs, training=self.training)
+        with self.own_device():
+            if self.training:
+                for layer in self.keras._flatten_layers():
+                    for generator in layer._seed_generators:
+                        generator.state.assign(torch.randint(2**30, (2,)))
+            return self.keras(inputs, training=self.training)
+
+    def own_device(self) -> Any:
+        """Keras moves every tensor to a GPU if there is one. Within this, it computes where the weights are."""
+        return require("keras").device(str(self.keras.weights[0]._value.device))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Moving a module replaces its buffers, so Keras's variables are pointed at the new ones."""
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, variable in self._buffered.items():
+            variable._value.data = self.variables.get_buffer(name)
+        return self
 
     def penalty(self) -> Tensor | int:
         """The regularisation losses of the last call."""

@@ -1,6 +1,7 @@
 """The run behind `rampup bench`: steady speed after a warm-up, and where a step's time goes."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -12,7 +13,8 @@ from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.identity import identity_of
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
-from rampup.engine.timing import IDLING, WARM_STEPS, all_reduce_seconds, time_steps
+from rampup.engine.timing import IDLING, WARM_STEPS, all_reduce_seconds, require_fast_paths, time_steps
+from rampup.engine.torch.tensorrt_inference import engine_call
 from rampup.engine.training.loop import take_steps
 from rampup.recipe.schedule import Step
 from rampup.runs.results import Timing
@@ -25,7 +27,9 @@ def benchmark(run: RunContext) -> Timing:
     """The throughput is of steps that follow each other freely. Waiting for each slows them, so that comes after."""
     asked, run = run, run.with_recipe(run.recipe.replace(**IDLING, grow_batch=1))
     backend, seconds, mode = open_backend(run), run.spec.max_seconds or 1, run.spec.mode
-    with closing(take_steps(run, backend) if mode == "training" else _without_updates(run, backend)) as steps:
+    stepping: Callable[[RunContext, Backend], Generator[Step, None, None]]
+    stepping = {"training": take_steps, "tensorrt": _in_tensorrt}.get(mode, _without_updates)
+    with closing(stepping(run, backend)) as steps:
         for _ in range(WARM_STEPS):
             _, step_seconds = time_steps(run, backend, steps, 1)
         count = max(1, round(min(_BLOCK_SECONDS, seconds / 4) / step_seconds))
@@ -33,6 +37,7 @@ def benchmark(run: RunContext) -> Timing:
         started = time.time()
         blocks = _for(seconds, lambda: time_steps(run, backend, steps, count))
         window = started, time.time()
+        require_fast_paths(backend, run.spec.asked_keys)
         single = [each for _, each in _for(seconds * _ASIDE, lambda: time_steps(run, backend, steps, 1))]
         rows, elapsed = map(sum, zip(*blocks, strict=True))
         metrics = {"samples_per_second": rows / elapsed, "batch_size": min(run.recipe.batch_size, run.rows["train"])}
@@ -56,6 +61,16 @@ def _without_updates(run: RunContext, backend: Backend) -> Generator[Step, None,
                 if run.spec.mode == "inference":
                     framework_of(run.workload).infer(backend, share)
             yield step
+
+
+def _in_tensorrt(run: RunContext, backend: Backend) -> Generator[Step, None, None]:
+    """One batch that is already on the device, again and again."""
+    step = next(run.steps())
+    call = engine_call(run, backend, math.ceil(step.rows / run.world.size))
+    while True:
+        run.heartbeat.mark("in the forward pass")
+        call()
+        yield step
 
 
 def _for(seconds: float, block: Callable[[], tuple[float, float]]) -> list[tuple[float, float]]:

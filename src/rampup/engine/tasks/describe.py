@@ -43,7 +43,7 @@ def describe(run: RunContext) -> Description:
 
 
 def tunable_keys(run: RunContext, traits: Traits) -> list[str]:
-    return [*traits.tunable, *(["resident"] if _can_be_resident(run) else [])]
+    return [*traits.tunable, *(["resident"] if "resident" not in traits.tunable and _can_be_resident(run) else [])]
 
 
 def workers_can_decode(run: RunContext) -> bool:

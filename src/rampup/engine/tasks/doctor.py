@@ -26,7 +26,7 @@ def examine(world: World, ranks: Ranks) -> Examination:
     )
     machine, everyone = describe_machine(), ranks.gather(seen)
     all_reduce = _all_reduce(world, ranks) if world.size > 1 else None
-    return Examination(machine=machine, ranks=everyone, all_reduce=all_reduce)
+    return Examination(machine=machine, ranks=everyone, all_reduce=all_reduce, torch_cuda=torch.version.cuda)
 
 
 def _all_reduce(world: World, ranks: Ranks) -> AllReduce:
@@ -36,7 +36,7 @@ def _all_reduce(world: World, ranks: Ranks) -> AllReduce:
     correct = all(ranks.gather(bool((large == world.size * (world.size + 1) // 2).all())))
     seconds = all_reduce_seconds(large.zero_(), ranks)
     return AllReduce(
-        backend=dist.get_backend(),
+        backend="nccl" if ranks.device.type == "cuda" else "gloo",
         correct=correct,
         latency_seconds=all_reduce_seconds(small, ranks, repeats=50),
         bytes=large.nbytes,

@@ -23,7 +23,7 @@ def export(run: RunContext) -> Exported:
     run.heartbeat.mark("exporting", excused=True)
     with writing(folder := Path(run.spec.into or "")):
         folder.mkdir()
-        result = write_model(run, backend, run.spec.formats or FORMATS, folder)
+        result = write_model(run, backend, run.spec.formats, folder)
         for name, content in (run.workload.export_files() if run.workload.export_files else {}).items():
             path = folder / Path(name).name
             if isinstance(content, Path):

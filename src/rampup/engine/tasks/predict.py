@@ -89,6 +89,7 @@ def _batches(
             run.heartbeat.mark(EVALUATING, excused=not done)
             with blaming_the_workload("The workload cannot predict these rows."):
                 measured: Mapping[str, Any] = measure(pooled, share)
+            backend.tally()  # It waits until the columns have arrived.
             own = {"row": share.rows[: share.real]} | {name: each.columns[0] for name, each in measured.items()}
             parts = [part for part in run.gather(own) if len(part["row"])]
             order = np.concatenate([part["row"] for part in parts]).argsort()

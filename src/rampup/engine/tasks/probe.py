@@ -13,9 +13,10 @@ import psutil
 
 from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
+from rampup.engine.gpu_start import is_broken
 from rampup.engine.hardware import pick_device, reset_peak_memory
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
-from rampup.engine.timing import IDLING, WARM_STEPS, time_steps
+from rampup.engine.timing import IDLING, WARM_STEPS, require_fast_paths, time_steps
 from rampup.engine.training.loop import take_steps
 from rampup.errors import InputError
 from rampup.faults.exceptions import is_out_of_memory, locate
@@ -65,7 +66,8 @@ def _try(run: RunContext, settings: dict[str, Any]) -> Measurement:
         return Measurement(settings=settings, status="failed", message=message)
     except Exception as error:
         # With several ranks, the others are inside a collective. And a failure of the prototype is the user's to see.
-        if run.world.size > 1 or not settings:
+        # After some errors a GPU fails whatever follows, so this variant ends the process.
+        if run.world.size > 1 or not settings or is_broken(pick_device(run.world)):
             raise
         message = str(error) if isinstance(error, InputError) else locate(error).splitlines()[0]
         status = "out_of_memory" if is_out_of_memory(error) else "failed"
@@ -80,6 +82,7 @@ def _measure(run: RunContext, settings: dict[str, Any], has_later_epochs: bool) 
     with closing(take_steps(run, backend)) as steps:
         with _time_limit(run):
             warming_rows, _ = time_steps(run, backend, steps, WARM_STEPS - 1)
+        require_fast_paths(backend, settings.keys() - {"resident"})  # A search offers that one without timing it.
         warming_seconds = time.perf_counter() - started
         blocks = [time_steps(run, backend, steps, 1)]
         count = max(1, round(_BLOCK_SECONDS / blocks[0][1]))

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
 from rampup.engine.evaluation import evaluate, quality_metrics
 from rampup.engine.opening import framework_of, open_backend
 from rampup.engine.storage import save_weights
+from rampup.engine.torch.slices import whole
 from rampup.engine.training.loop import take_steps
 from rampup.loader.randomness import hashes
 from rampup.recipe.schedule import Step
@@ -20,7 +22,7 @@ from rampup.runs.results import Trace
 def trace(run: RunContext) -> Trace:
     framework_of(run.workload).sanity_check(run)
     backend = open_backend(run, noiseless=True)
-    initial = backend.state.on_host(backend.state.weights())
+    initial = _whole_weights(backend)
     rows, losses, norms = [], [], []
     with closing(take_steps(run, backend)) as steps:
         for step in steps:
@@ -33,10 +35,14 @@ def trace(run: RunContext) -> Trace:
                 break
     is_scored = "valid" in run.feeds and run.spec.score != "none"
     metrics = evaluate(run, backend, "valid", quality_metrics(run.workload)) if is_scored else {}
-    final = backend.state.on_host(backend.state.weights())
+    final = _whole_weights(backend)
     if run.world.rank == 0:
         save_weights(run.folder.model, _updates(initial, final))
     return Trace(row_checksums=rows, losses=losses, gradient_norms=norms, metrics=metrics)
+
+
+def _whole_weights(backend: Backend) -> dict[str, Any]:
+    return {name: whole(value) for name, value in backend.state.on_host(backend.state.weights()).items()}
 
 
 def _updates(initial: dict[str, Any], final: dict[str, Any]) -> dict[str, Any]:

@@ -66,8 +66,8 @@ def _keras_norms(model: nn.Module) -> list[nn.Module]:
 class BatchNorms:
     """Gives a model's batch norms the statistics that the recipe asks for, or refuses."""
 
-    def __init__(self, run: RunContext, model: nn.Module, device: torch.device) -> None:
-        self._run, self._model, self._device = run, model, device
+    def __init__(self, run: RunContext, model: nn.Module) -> None:
+        self._run, self._model = run, model
         self._splits_steps = splits_steps(run)
         self._over_ranks = run.recipe.batch_norm == "synced" and run.world.size > 1
         tracking = [each for each in model.modules() if isinstance(each, _InstanceNorm) and each.track_running_stats]
@@ -84,6 +84,11 @@ class BatchNorms:
                         f"The batch norm {name!r} is TorchScript, which cannot see the whole of a batch that is split. "
                         f"Leave torch.jit out, {_LOCAL}"
                     )
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether the ranks meet inside a forward pass."""
+        return self._over_ranks and bool(self._norms or self._keras_norms)
 
     def training(self, rows: int, real: int, in_parts: bool) -> AbstractContextManager[None]:
         """For the forward and backward pass of a global micro-batch of `rows` rows, `real` of them on this rank."""
@@ -112,7 +117,7 @@ class BatchNorms:
             return total
         nodes = set(nodes_of(total))
         here = [each.grad_fn in nodes for each in self._exchanged]
-        dist.all_reduce(anywhere := torch.tensor(here, dtype=torch.int64, device=self._device), group=self._group)
+        dist.all_reduce(anywhere := torch.tensor(here, dtype=torch.int64), group=self._group)
         for statistics, is_here, is_anywhere in zip(self._exchanged, here, anywhere.tolist(), strict=True):
             if is_anywhere and not is_here:
                 total = total + 0 * statistics.sum()
@@ -134,7 +139,7 @@ class BatchNorms:
             (F, "_verify_batch_size", lambda size: None),  # One row on this rank is enough.
             (nn.SyncBatchNorm, "forward", _BatchNorm.forward),  # Its own needs GPUs, and would count filler.
         ]
-        if self._run.recipe.compile or self._run.recipe.cuda_graphs:
+        if self._run.recipe.compile:
             changes.append((F, "batch_norm", _outside_the_graph))
         if self._run.world.size > 1 or self._splits_steps:
             for kind in {type(layer) for layer in self._keras_norms}:
@@ -220,7 +225,8 @@ class BatchNorms:
         if not self._counts:  # Filler takes part in the backward pass's collective, and sends zeros.
             everyones = everyones.detach() + 0 * everyones
         variances, means = everyones.unbind(1)
-        shares = values.new_tensor(counts)[:, None] / max(1, sum(counts))
+        shares = torch.tensor(counts, dtype=values.dtype)[:, None] / max(1, sum(counts))
+        shares = shares.to(values.device, non_blocking=True)
         mean = (shares * means).sum(0)
         return mean, (shares * (variances + (means - mean).square())).sum(0)
 
@@ -232,7 +238,7 @@ class BatchNorms:
             return [count]
         table = torch.zeros(ranks, 3, dtype=torch.int64)
         table[self._run.world.rank] = torch.tensor([place, channels, count * self._counts])
-        dist.all_reduce(table := table.to(self._device), group=self._group)
+        dist.all_reduce(table, group=self._group)
         rows = table.tolist()
         if any(row[:2] != [place, channels] for row in rows):
             raise InputError(

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
@@ -67,3 +69,17 @@ class _Holder(nn.Module):
 
 def _has_checkpoint(total: Tensor) -> bool:
     return any(isinstance(node, BackwardCFunction) and "Checkpoint" in type(node).__name__ for node in nodes_of(total))
+
+
+def average_after_backward(parameters: Sequence[nn.Parameter], ranks: int) -> None:
+    """Averages gradients that are already there, for backward passes inside which DDP could not send them."""
+    dist.all_reduce(users := torch.tensor([each.grad is not None for each in parameters], dtype=torch.int64))
+    by_type: dict[torch.dtype, list[Tensor]] = {}
+    for parameter, count in zip(parameters, users.tolist(), strict=True):
+        if count:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            by_type.setdefault(parameter.dtype, []).append(parameter.grad)
+    for gradients in by_type.values():
+        dist.all_reduce(joined := _flatten_dense_tensors(gradients).div_(ranks))
+        torch._foreach_copy_(gradients, _unflatten_dense_tensors(joined, gradients))

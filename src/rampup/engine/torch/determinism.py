@@ -10,7 +10,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rampup.engine.torch.batch_norm import batch_norm_by_row, batch_norm_frozen
-from rampup.engine.torch.fsdp import whole
+from rampup.engine.torch.slices import whole
 from rampup.engine.torch.temporary_changes import replaced
 
 # What a uniform and a normal draw become. Any values would do that leave no term of a loss at 0.

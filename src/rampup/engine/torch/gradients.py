@@ -1,12 +1,12 @@
-"""Norms and clipping, for dense and (coalesced) sparse gradients alike."""
+"""Norms and clipping, for dense and sparse gradients alike. A sparse one holds each row's sum once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rampup.engine.torch.fsdp import local
+from rampup.engine.torch.slices import is_slice, local
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -15,17 +15,24 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [gradient._values() if gradient.is_sparse else local(gradient) for gradient in gradients]
 
 
-def total_norm(gradients: list[Tensor], sharded: bool) -> Tensor:
-    """The 2-norm over all gradients, the same on all ranks."""
-    norm = torch.nn.utils.get_total_norm(gradients)
-    if sharded:
-        dist.all_reduce(norm.square_())
-        norm.sqrt_()
-    return norm
+def total_norm(parameters: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The 2-norm over all their gradients, the same on all ranks."""
+    sliced = [parameter for parameter in parameters if is_slice(parameter)]
+    if not sliced:
+        return _norm(parameters, device)
+    dist.all_reduce(square := _norm(sliced, device).double().square())
+    return (square + _norm([each for each in parameters if not is_slice(each)], device).double().square()).sqrt()
+
+
+def _norm(parameters: Sequence[Tensor], device: torch.device) -> Tensor:
+    gradients = gradients_of(parameters)
+    return torch.nn.utils.get_total_norm(gradients) if gradients else torch.zeros((), device=device)
 
 
 def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
     if gradients:
+        if isinstance(factor, Tensor):  # On a GPU, only one of the gradients' type takes a single kernel.
+            factor = factor.to(torch.promote_types(gradients[0].dtype.to_real(), torch.float32))
         torch._foreach_mul_(gradients, factor)
 
 

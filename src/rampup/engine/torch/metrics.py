@@ -1,4 +1,4 @@
-"""The metrics of one share, in forms that can be added up over shares."""
+"""The metrics of one share, in forms that can be added up over shares. Nothing here waits for the device."""
 
 import dataclasses
 from collections.abc import Callable
@@ -33,16 +33,21 @@ def measure(objective: Objective, metrics: Callable[[Any, Any], Any], share: Sha
     if not scalars:
         objective.without_scalars.append(metrics)
     return {
-        name: on_host(watch.scalar(value), value, rows)
+        name: as_metric(watch.scalar(value), value, rows)
         if name in scalars and share.real
         else _measured(value, share, name)
         for name, value in values.items()
     }
 
 
-def on_host(scalar: Scalar, value: Any, rows: int) -> Scalar:
-    total, weight = as_number(scalar.total), as_number(scalar.weight)
-    return dataclasses.replace(scalar, total=total, weight=weight, value=as_number(value), rows=rows)
+def as_metric(scalar: Scalar, value: Any, rows: int) -> Scalar:
+    total, weight, value = map(_kept, (scalar.total, scalar.weight, value))
+    return dataclasses.replace(scalar, total=total, weight=weight, value=value, rows=rows)
+
+
+def _kept(number: Any) -> Any:
+    """A copy, since the workload may use its memory again before it is read."""
+    return number.detach().clone() if isinstance(number, Tensor) else as_number(number)
 
 
 def _measured(value: Any, share: Share, name: str) -> Sum | Pooled | Scalar:
@@ -50,21 +55,23 @@ def _measured(value: Any, share: Share, name: str) -> Sum | Pooled | Scalar:
         columns = (_column(column, len(share.rows), repr(name)) for column in value.columns)
         return Pooled(value.function, *(column[: share.real] for column in columns))
     if share.real > 1 and is_scalar(value, share.real):  # With one row, it is that row's value after a `squeeze()`.
-        return on_host(Scalar(0, 0, flaw=CHANGES_FORM), value, share.real)
+        return as_metric(Scalar(0, 0, flaw=CHANGES_FORM), value, share.real)
     total, weight = total_and_weight(value, len(share.rows), f"The metric {name!r}")
-    return Sum(float(total), share.real if weight is None else float(weight)) if share.real else Sum(0, 0)
+    return Sum(_kept(total), share.real if weight is None else _kept(weight)) if share.real else Sum(0, 0)
 
 
 def _column(column: Any, rows: int, what: str) -> Any:
     """A list of anything but numbers, such as text or boxes, becomes an array of objects."""
-    column = tree_map_only(Tensor, _as_array, column)
+    is_tensor, column = isinstance(column, Tensor), tree_map_only(Tensor, _as_array, column)
     if isinstance(column, list) and not all(isinstance(each, Number | np.bool_) for each in column):
         column = np.fromiter(column, object, len(column))
     shape = np.shape(column)
     if shape[:1] != (rows,):
         raise InputError(f"{what} has a column of shape {shape}. It needs one entry for each of {rows} rows.")
-    return np.array(column)
+    return column if is_tensor else np.array(column)
 
 
 def _as_array(tensor: Tensor) -> Any:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    """From a GPU, the array is filled once the queue has come so far."""
+    kind = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    return tensor.detach().resolve_conj().to("cpu", kind, non_blocking=tensor.is_cuda, copy=True).numpy()

@@ -14,8 +14,7 @@ from rampup.engine.scalars import CHANGES_FORM, Form, Guard, Parts, Scalar, loss
 from rampup.engine.torch.kernels import CpuKernels
 from rampup.engine.torch.reduction import is_scalar, total_and_weight
 from rampup.engine.torch.scalar_tracing.watch import Watch
-from rampup.errors import InputError
-from rampup.recipe.recipe import FusedPart, Recipe
+from rampup.recipe.recipe import FusedPart
 
 
 def splits_loss(run: RunContext) -> bool:
@@ -66,7 +65,9 @@ class Objective(nn.Module):
         self.model = model
         recipe = run.recipe
         self._device_type, self._half = device.type, HALF_TYPES.get(recipe.precision)
-        self._loss, self._compiled = run.workload.loss, _compiled(run.workload.loss, recipe, device)
+        self._loss = run.workload.loss
+        self.compiled: Callable[..., Any] | None = None  # the loss, once its compilation is being tried or has held
+        self.compile_failure: Exception | None = None  # after which it runs eagerly
         share = recipe.batch_size // (run.world.size * recipe.replicas)
         self.usual_rows = min(share, recipe.micro_batch_size or share)
         self._kernels: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -93,19 +94,16 @@ class Objective(nn.Module):
         """The total and the weight of a share. A scalar that is split always has a tensor as its weight."""
         watch = self.watch(batch, rows) if self._is_split and self.split.is_scalar is not False else None
         # An epoch's short last batch is not worth a second compilation.
-        compiled = self._compiled if rows >= self.usual_rows and watch is None else None
+        compiled = self.compiled if rows >= self.usual_rows and watch is None else None
         kernels: AbstractContextManager[Any] = nullcontext() if compiled else self._kernels()
         with torch.autocast(self._device_type, self._half) if self._half else nullcontext(), kernels:
-            value = watch.run(self._loss, self.model, batch) if watch else (compiled or self._loss)(self.model, batch)
+            value = watch.run(self._loss, self.model, batch) if watch else self._value(compiled, batch)
         return self.split.weigh(value, rows, watch) if self._is_split else total_and_weight(value, rows, "The loss")
 
-
-def _compiled(loss: Callable[..., Any], recipe: Recipe, device: torch.device) -> Callable[..., Any] | None:
-    if recipe.cuda_graphs and device.type != "cuda":
-        raise InputError("cuda_graphs needs a CUDA GPU, and none can be seen. Run with --set cuda_graphs=false.")
-    if not recipe.compile and not recipe.cuda_graphs:
-        return None
-    torch.compiler.reset()  # Earlier runs in this process would count against the limit on recompilations.
-    if not recipe.compile:
-        return torch.compile(loss, backend="cudagraphs")
-    return torch.compile(loss, mode="reduce-overhead" if recipe.cuda_graphs else None)
+    def _value(self, compiled: Callable[..., Any] | None, batch: Any) -> Any:
+        if compiled:
+            try:
+                return compiled(self.model, batch)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.compiled, self.compile_failure = None, error
+        return self._loss(self.model, batch)

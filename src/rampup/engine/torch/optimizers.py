@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import nn, optim
 
 from rampup.engine.torch.sparse import trained_tables
@@ -16,6 +17,16 @@ from rampup.techniques.registry import optimizer_of
 from rampup.wording import settings_text
 
 _KINDS = {optim.SGD: "sgd", optim.Adam: "adam", optim.AdamW: "adamw"}
+_ROW_BY_ROW = {
+    *_KINDS,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.SparseAdam,
+}
 _HYPERPARAMETERS = ("momentum", "betas", "eps", "weight_decay")
 _SETTINGS = ("optimizer", "lr", *_HYPERPARAMETERS)
 # A group's keys that choose an implementation, or that the optimizer's name implies.
@@ -53,11 +64,31 @@ def build_optimizer(
         built = BuiltOptimizer(_named(recipe, [{"params": list(model.parameters())}], model), recipe, [])
     if recipe.table_lr_factor != 1:
         _set_tables_apart(built.optimizer, model, recipe.table_lr_factor)
-    if recipe.fuses("optimizer") and type(built.optimizer) in _KINDS:
-        for group in built.optimizer.param_groups:
-            if all(each.is_floating_point() for each in group["params"] if each.requires_grad):
-                group.update(fused=True, foreach=None)
+    if recipe.fuses("optimizer"):
+        fuse(built.optimizer)
     return built
+
+
+def fuse(optimizer: optim.Optimizer) -> None:
+    """Has torch's SGD, Adam or AdamW use its fused kernel from now on. Any other optimizer stays as it is."""
+    for group in optimizer.param_groups if type(optimizer) in _KINDS else ():
+        if all(each.is_floating_point() for each in group["params"] if each.requires_grad):
+            group.update(fused=True, foreach=None)
+            for parameter in group["params"]:
+                if "step" in (state := optimizer.state.get(parameter, {})):
+                    state["step"] = state["step"].to(parameter.device, torch.float32)
+
+
+def is_wholly_fused(optimizer: optim.Optimizer) -> bool:
+    """Whether it takes its rate, and the word to skip a step, from the device."""
+    is_plain = type(optimizer) in _KINDS and "step" not in vars(optimizer)
+    return is_plain and all(group.get("fused") and not group.get("dampening") for group in optimizer.param_groups)
+
+
+def works_row_by_row(built: BuiltOptimizer) -> bool:
+    """Whether its update of a table's row is known to depend on that row alone, as LAMB's does not."""
+    technique = optimizer_of(built.recipe)
+    return type(built.optimizer) in _ROW_BY_ROW or (technique is not None and technique.row_by_row)
 
 
 def _set_tables_apart(optimizer: optim.Optimizer, model: nn.Module, factor: float) -> None:

@@ -36,11 +36,15 @@ def profile_steps(backend: TorchBackend, steps: Iterator[Step], count: int) -> P
         before, last = last, time.perf_counter()
         seconds[part] += (last - before) / count
 
-    backend.part_done = part_done
+    backend.stepper.part_done = part_done
     for _ in islice(steps, count):
         pass
-    backend.part_done = lambda part: None
-    with FlopCounterMode(display=False) as counter, torch.compiler.set_stance("force_eager"):
+    backend.stepper.part_done = lambda part: None
+    with (
+        FlopCounterMode(display=False) as counter,
+        backend.fast_paths.eagerly(),
+        torch.compiler.set_stance("force_eager"),
+    ):
         rows = next(steps).rows
     own_rate = _matmul_rate(backend.run.recipe.precision, backend.device)
     flops, rate = backend.run.sum_over_ranks([counter.get_total_flops(), own_rate])

@@ -24,7 +24,7 @@ from rampup.engine.throwaway_fork import run_aside
 from rampup.engine.torch.batch_norm import BatchNorms, batch_norm_by_row, splits_steps
 from rampup.engine.torch.building import build_model
 from rampup.engine.torch.determinism import without_noise
-from rampup.engine.torch.metrics import on_host
+from rampup.engine.torch.metrics import as_metric
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.objective import Objective, splits_loss
 from rampup.engine.torch.reduction import as_number, is_scalar, total_and_weight
@@ -56,7 +56,7 @@ def sanity_check(run: RunContext) -> list[str]:
 
     def findings() -> InputError | list[str]:
         try:
-            return _try_out(run.with_recipe(run.recipe.replace(compile=False, cuda_graphs=False)))
+            return _try_out(run)
         except InputError as error:
             return error if _counts(error.__cause__, on_gpu) else []
 
@@ -81,7 +81,7 @@ def _try_out(run: RunContext) -> list[str]:
     with _unless_a_real_batch_passes(run, "train", LossAsMetric(run.workload.loss), splits_loss(run)):
         modes.train()
         if run.recipe.batch_norm == "synced" and splits_steps(run):
-            with BatchNorms(run, model, CPU).training(rows, rows, in_parts=True):
+            with BatchNorms(run, model).training(rows, rows, in_parts=True):
                 objective.call(run.workload.loss, sample(train, 0, rows, CPU))
         with without_noise(model):
             _try_loss(run, objective)
@@ -223,7 +223,11 @@ def _flaws(objective: Objective, function: Metrics, feed: Feed, rows: int) -> di
 def _parts(objective: Objective, function: Metrics, batch: Any, rows: int) -> dict[str, Scalar]:
     watch = objective.watch(batch, rows)
     values = objective.call(partial(watch.run, function), batch)
-    return {name: on_host(watch.scalar(value), value, rows) for name, value in values.items() if watch.is_scalar(value)}
+    return {
+        name: as_metric(watch.scalar(value), value, rows).fetched()
+        for name, value in values.items()
+        if watch.is_scalar(value)
+    }
 
 
 def _same_forms(ones: list[Scalar], others: list[Scalar]) -> bool:

@@ -68,9 +68,7 @@ def _set_tf32(allowed: bool) -> None:
 
 
 def _precision_holders() -> list[Any]:
-    """What has an `fp32_precision`, the newer form of the switches, from torch 2.9 on."""
-    if not hasattr(_backends, "fp32_precision"):
-        return []
+    """What has an `fp32_precision`, the newer form of the switches."""
     return [_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn, _backends.mkldnn.matmul]
 
 

@@ -18,7 +18,7 @@ from rampup.distributed.collectives import is_expanded
 from rampup.engine.backend import LossScale
 from rampup.engine.context import RunContext
 from rampup.engine.storage import unstorable
-from rampup.engine.torch import fsdp
+from rampup.engine.torch import slices
 from rampup.engine.torch.modes import Modes
 from rampup.engine.torch.optimizers import Rates
 from rampup.errors import InputError
@@ -83,8 +83,7 @@ class ModelState:
             if _is_extra(name, value):
                 loaded[name] = _copied(value, partial(_like_current, current=current.get(name), device=self.device))
             else:
-                is_sliced = fsdp.is_sharded(current.get(name))
-                loaded[name] = fsdp.copied_like(value, current[name]) if is_sliced else value
+                loaded[name] = slices.laid_out_like(value, current.get(name))
         try:
             self.model.load_state_dict(loaded)
         except RuntimeError as error:
@@ -146,7 +145,7 @@ class TorchState:
 
     def weights(self) -> dict[str, Any]:
         def copy(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone() if self._run.sharded else tensor.detach().to("cpu", copy=True)
+            return tensor.detach().clone() if slices.is_sharded(tensor) else tensor.detach().to("cpu", copy=True)
 
         with self._modes.as_built():
             weights: dict[str, Any] = _copied(self._model_state.taken(), copy)
@@ -154,9 +153,7 @@ class TorchState:
 
     def own_part(self, weights: dict[str, Any]) -> dict[str, Any]:
         current = self._model_state.model.state_dict()
-        return {
-            name: _copied(value, partial(fsdp.copied_like, model=current.get(name))) for name, value in weights.items()
-        }
+        return {name: _copied(value, partial(_copy_like, current.get(name))) for name, value in weights.items()}
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         with self._modes.as_built():
@@ -168,7 +165,7 @@ class TorchState:
         version, words, gaussian = random.getstate()
         return {
             "weights": self._model_state.taken(),
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": _optimizer_state(self._optimizer),
             "rates": self._rates.state(),
             "hooks": self.of_hooks,
             "generators": {"python": (version, np.array(words), gaussian), "numpy": np.random.get_state()},
@@ -186,13 +183,18 @@ class TorchState:
 
     def on_host(self, tree: Any) -> Any:
         def copy(tensor: Tensor) -> Tensor | None:
-            gathered = fsdp.whole(tensor.detach())
+            if slices.is_sharded(tensor):
+                return slices.copied_to_host(tensor)
             if self._run.world.rank:
                 return None
-            own = gathered.to("cpu", copy=not fsdp.is_sharded(tensor))
+            own = slices.copied_to_host(tensor)
             return own.resolve_conj().contiguous() if own.layout == torch.strided else own
 
         return _copied(tree, copy)
+
+
+def _copy_like(model: Any, tensor: Tensor) -> Tensor:
+    return slices.laid_out_like(tensor, model).clone()
 
 
 def _is_extra(name: str, value: Any) -> bool:
@@ -227,6 +229,15 @@ def _equal(first: Tensor, second: Tensor | None) -> bool:
     return first.layout == torch.strided and first.cpu().equal(second.cpu())
 
 
+def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+    saved = optimizer.state_dict()
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    for number, parameter in enumerate(parameters):
+        if slices.is_slice(parameter) and number in saved["state"]:
+            saved["state"][number] = tree_map(partial(slices.revealed, parameter=parameter), saved["state"][number])
+    return saved
+
+
 def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Puts the state back as it was. Torch's own loading casts it to the weights' type and keeps the file's layout."""
     places: dict[int, tuple[Tensor, dict[str, Any]]] = {}
@@ -253,8 +264,9 @@ def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 def _restored(state: dict[str, Any], parameter: Tensor, group: dict[str, Any]) -> dict[str, Any]:
     def beside_parameter(tensor: Tensor) -> Tensor:
-        if fsdp.is_sharded(parameter) and tensor.shape == parameter.shape:
-            return fsdp.copied_like(tensor, parameter)
+        tensor = slices.laid_out_like(tensor, slices.revealed(parameter, parameter))
+        if slices.is_sharded(tensor):
+            return tensor.clone() if slices.is_sharded(parameter) else slices.local(tensor).clone()
         if tensor.shape == parameter.shape and tensor.layout == parameter.layout == torch.strided:
             return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)  # Fused kernels rely on the layout.
         return tensor.to(parameter.device, copy=True)

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rampup.engine.backend import Backend, Sum, Tally
+from rampup.engine.backend import HOPELESS_OVERFLOWS, Backend, Sum, Tally
 from rampup.engine.context import RunContext
 from rampup.engine.training.progress import Progress
 from rampup.loader.order import Span
@@ -30,7 +30,6 @@ Ending = Literal[
 ]
 
 _SECONDS_BETWEEN_SYNCS = 0.25  # Often enough for a progress bar and a prompt stop, and too seldom to cost time.
-_HOPELESS_OVERFLOWS = 32  # which take the first loss scale from 2**16 to 2**-16
 
 
 class Training:
@@ -52,7 +51,7 @@ class Training:
     def overflowing(self) -> bool:
         """Whether fp16 has overflowed for so many steps in a row that no loss scale will help."""
         scale = self.backend.state.loss_scale
-        return scale is not None and scale.overflows_in_a_row >= _HOPELESS_OVERFLOWS
+        return scale is not None and scale.overflows_in_a_row >= HOPELESS_OVERFLOWS
 
     def sync(self, *values: float) -> list[float]:
         """Sets the clock to the mean of the ranks' clocks, and returns `values` summed over the ranks."""

@@ -8,8 +8,7 @@ from rampup.engine.backend import Backend, LossScale, State
 from rampup.engine.context import RunContext
 from rampup.engine.feeds import require_repeatable
 from rampup.engine.identity import identity_of
-from rampup.engine.storage import load_tree
-from rampup.engine.training.checkpoints import RECORDS, in_this_period, newest_sound
+from rampup.engine.training.checkpoints import RECORDS, in_this_period, load_checkpoint, newest_sound
 from rampup.engine.training.progress import Progress
 from rampup.errors import InputError
 from rampup.loader.lanes import Layout
@@ -33,7 +32,7 @@ def restore(run: RunContext, backend: Backend) -> tuple[RunContext, Progress] | 
         run.record("note", text=note)
     if (path := run.gather(path)[0]) is None:
         return None
-    checkpoint = load_tree(path)
+    checkpoint = load_checkpoint(path, backend.state)
     saved = checkpoint["progress"]
     run = run.after_periods(len(saved["periods"]))
     if "identity" in checkpoint:

@@ -14,6 +14,7 @@ from rampup.engine.context import RunContext
 from rampup.engine.identity import identity_of
 from rampup.engine.opening import framework_of, open_backend, peak_memory_bytes
 from rampup.engine.storage import load_weights, save_weights
+from rampup.engine.torch.sharded_files import save_sharded_weights, sharded_shapes
 from rampup.engine.training import periods, reacting, stopping
 from rampup.engine.training.averaging import update_average
 from rampup.engine.training.checkpoints import Checkpointer
@@ -131,7 +132,12 @@ def _begin(run: RunContext, backend: Backend) -> tuple[RunContext, Progress]:
 
 def _save_model(run: RunContext, backend: Backend, progress: Progress, ending: Ending) -> None:
     if run.spec.score != "valid" and (progress.best_weights or ending in _COMPLETE):
-        weights = backend.state.on_host(progress.best_weights or progress.average or backend.state.weights())
+        weights = progress.best_weights or progress.average or backend.state.weights()
+        run.heartbeat.mark(SAVING, excused=True)
+        if sharded_shapes(weights):
+            save_sharded_weights(run.folder.model, weights)
+            return
+        weights = backend.state.on_host(weights)
         if run.world.rank == 0:
             save_weights(run.folder.model, weights)
 
@@ -162,6 +168,7 @@ def _result_of(training: Training, ending: Ending, resumed_from_step: int | None
         }
     direction = run.workload.direction_of(progress.quality_measure)
     warnings = final_warnings(progress.warnings, progress.curve, progress.first_loss, direction)
+    warnings += backend.describe().dropped.values()
     if run.recipe.target is not None and ending in _COMPLETE and ending != "target":
         warnings.append(f"The run ended without reaching the target of {run.recipe.target:g}.")
     if progress.first_loss is None and ending in _COMPLETE:

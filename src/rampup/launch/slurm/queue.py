@@ -1,6 +1,7 @@
 """Talking to Slurm, and remembering which jobs rampup has submitted."""
 
 import os
+import re
 import subprocess
 import threading
 import time
@@ -96,18 +97,27 @@ def slurm(*command: str, script: str | None = None) -> str:
 class Partition(NamedTuple):
     has_gpus: bool
     max_time: str | None
+    cores_per_gpu: int | None = None  # on the kind of node that has fewest
 
 
 def find_partition(name: str | None) -> Partition | None:
     """The default partition if none is named. None if Slurm cannot be asked."""
     try:
-        rows = [line.split("|") for line in slurm("sinfo", "--noheader", "--format=%P|%G|%l").splitlines()]
+        rows = [
+            line.split("|") for line in slurm("sinfo", "--noheader", "--format=%P|%G|%l|%c", "--exact").splitlines()
+        ]
     except InputError:
         return None
     chosen = [row for row in rows if (row[0].rstrip("*") in name.split(",") if name else row[0].endswith("*"))]
-    limits = {limit for _, _, limit in chosen}  # Of several partitions that differ, any may take the job.
+    limits = {limit for _, _, limit, _ in chosen}  # Of several partitions that differ, any may take the job.
     limit = next((limit for limit in limits if limit[:1].isdecimal() and len(limits) == 1), None)
-    return Partition(any("gpu" in gres for _, gres, _ in chosen), limit)
+    shares = [int(cores) // gpus for _, gres, _, cores in chosen if (gpus := _gpus_in(gres))]
+    return Partition(bool(shares), limit, min(shares, default=None))
+
+
+def _gpus_in(gres: str) -> int:
+    """Counts those of a node, from a list such as `gpu:a100:4(S:0-1),mps:100`."""
+    return sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", gres)))
 
 
 def _records() -> Path:

@@ -61,7 +61,7 @@ def plan(asked: Submission, caches: Sequence[Path], say: Callable[[str], None]) 
     nodes = asked.nodes or (spec.nodes if spec else 1)
     if spec:
         _require_agreement(spec, tasks, nodes)
-    cores = _cores(asked, site, tasks)
+    cores = _cores(asked, site, offered if gpus else None, tasks)
     container = _container(asked, site, folder, caches)
     cache = {"RAMPUP_DATA": str(caches[0])} if container else {}
     job = JobRequest(
@@ -116,10 +116,11 @@ def _require_agreement(spec: RunSpec, tasks: int, nodes: int) -> None:
             raise InputError(f"submit has --{name} {count} and its command {in_command}. Keep the first.")
 
 
-def _cores(asked: Submission, site: Site, tasks: int) -> int | None:
+def _cores(asked: Submission, site: Site, offered: queue.Partition | None, tasks: int) -> int | None:
     """Gives each task's cores. By default those are one GPU's share of the node."""
     if not site.cores_per_node:
-        return asked.cores
+        is_given = any(option.startswith("--cpus-per") for option in (*site.sbatch, *asked.options))
+        return asked.cores or (offered.cores_per_gpu if offered and not is_given else None)
     cores = asked.cores or max(1, site.cores_per_node // max(tasks, site.gpus_per_node or 1))
     if cores * tasks > site.cores_per_node:
         raise InputError(f"{tasks} tasks of {cores} core(s) do not fit a node of {site.cores_per_node}. Ask for fewer.")

@@ -22,7 +22,16 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count
 from rampup.workload import Pooled, Workload
 from rampup.workloads.catalogue import Batch, on_data, on_synthetic, synthetic_rows
-from rampup.workloads.language.tokens import TINY, Size, Tokens, new_model, random_rows, require_family, tokens_for
+from rampup.workloads.language.tokens import (
+    TINY,
+    Size,
+    Tokens,
+    attention_mask,
+    new_model,
+    random_rows,
+    require_family,
+    tokens_for,
+)
 
 _NAMES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 _SHAPES = {"base": (30_522, 768, 12, 12, 3072), "large": (30_522, 1024, 24, 16, 4096), "tiny": TINY}
@@ -115,12 +124,13 @@ def _masked(tokens: Tokens, length: int, rows: Batch, rng: RowRandom, training: 
     others = rng.integers(tokens.tokenizer.get_vocab_size(), size=shape)[:, :width]
     shown = np.where(chosen & (lots < 0.9), np.where(lots < 0.8, tokens.mask, others), ids)
     asked = np.flatnonzero(chosen)
-    return {"input_ids": shown, "attention_mask": present.astype(np.int64), "asked": asked, "answers": ids[chosen]}
+    batch = {"input_ids": shown, "attention_mask": present.astype(np.int64), "is_padded": not present.all()}
+    return batch | {"asked": asked, "answers": ids[chosen]}
 
 
 def loss(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     """Gives each row's summed loss and count. Only chosen places go through the head, else a fifth of the work."""
-    states = model.bert(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+    states = model.bert(batch["input_ids"], attention_mask(model, batch)).last_hidden_state
     losses = F.cross_entropy(model.cls(states.flatten(0, 1)[batch["asked"]]), batch["answers"], reduction="none")
     zeros, rows = losses.new_zeros(len(states)), batch["asked"] // states.shape[1]
     return zeros.index_add(0, rows, losses), zeros.index_add(0, rows, torch.ones_like(losses))

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
@@ -21,7 +22,16 @@ from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Pooled, Workload
 from rampup.workloads.catalogue import Batch, on_data, on_synthetic, synthetic_rows
 from rampup.workloads.language.masked import perplexity
-from rampup.workloads.language.tokens import TINY, Size, Tokens, new_model, random_rows, require_family, tokens_for
+from rampup.workloads.language.tokens import (
+    TINY,
+    Size,
+    Tokens,
+    attention_mask,
+    new_model,
+    random_rows,
+    require_family,
+    tokens_for,
+)
 
 Length = Annotated[int, Field(ge=4, le=1024)]
 
@@ -208,12 +218,16 @@ def _padded(tokens: Tokens, rows: Batch, rng: RowRandom, training: bool) -> Batc
         batch["decoder_input_ids"] = np.column_stack([np.full(len(answers), tokens.end), answers[:, :-1]])
         batch["answers"] = np.where(rows["target"].mask(), answers, -100)
     batch = {name: column.astype(np.int64) for name, column in batch.items()}
+    batch["is_padded"] = not batch["attention_mask"].all()
     return batch | ({"reference": rows["reference"]} if "reference" in rows else {})
 
 
 def _loss(label_smoothing: float, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "decoder_input_ids")}
-    answers = batch["answers"]
+    inputs["attention_mask"], answers = attention_mask(model, batch), batch["answers"]
+    if model.training:  # Transformers would make this one, and wait for the device to look at it.
+        length = answers.shape[1]
+        inputs["decoder_attention_mask"] = answers.new_ones(1, 1, length, length, dtype=torch.bool).tril()
     logits = model(**inputs, use_cache=False).logits.flatten(0, 1)
     losses = F.cross_entropy(logits, answers.flatten(), reduction="none", label_smoothing=label_smoothing)
     return losses.view_as(answers).sum(1), (answers >= 0).sum(1)

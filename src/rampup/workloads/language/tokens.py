@@ -122,3 +122,13 @@ def _digest(texts: Iterable[str]) -> str:
     for text in texts:
         digest.update(text.encode(errors="replace") + b"\xff")
     return digest.hexdigest()[:24]
+
+
+def attention_mask(model: Any, batch: dict[str, Any]) -> Any:
+    """Gives the batch's mask in a form that Transformers takes as it is, while the model trains.
+
+    Given a plain one, it waits for the device in each step to learn whether there is any padding.
+    """
+    if not model.training or "is_padded" not in batch:
+        return batch["attention_mask"]
+    return batch["attention_mask"].bool()[:, None, None, :] if batch["is_padded"] else None

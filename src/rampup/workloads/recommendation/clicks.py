@@ -104,13 +104,18 @@ def _clicks(kind: Callable[..., nn.Module], most_ids: int, published: Recipe, ab
             members = on_data(f"{data.name} ({read} with {sum(sizes):,} ids): {_counts(layout)}", files, recipe)
             members |= {
                 "transform": _stacked,
+                "device_transform": lambda device: _stacked_tensors,
                 "open_rows": lambda path: path and encode_clicks(path, clicks, options),
                 "export_files": lambda: {"ids.parquet": clicks.ids, "columns.json": layout.model_dump_json(indent=2)},
             }
         else:
             numbers, sizes = _KAGGLE_NUMBERS, [min(each, most) for each in _KAGGLE_IDS]
             members = on_synthetic("clicks in the shape of Criteo's", range(count), recipe)
-            members |= {"transform": partial(_drawn, np.array(sizes)), "open_rows": _no_ids}
+            members |= {
+                "transform": partial(_drawn, np.array(sizes)),
+                "device_transform": lambda device: partial(_drawn, torch.tensor(sizes, device=device)),
+                "open_rows": _no_ids,
+            }
         return Workload(
             model=partial(kind, numbers, sizes, size == "tiny"),
             loss=lambda model, batch: _log_loss(model(batch["numbers"], batch["ids"]), batch),
@@ -151,9 +156,21 @@ def _stacked(rows: Batch, rng: RowRandom, training: bool) -> Batch:
     return {"numbers": np.column_stack(numbers), "ids": np.column_stack(ids).astype(np.int64), **labels}
 
 
+def _stacked_tensors(rows: Batch, rng: RowRandom, training: bool) -> Batch:
+    ids, numbers = ([column for name, column in rows.items() if name.startswith(kind)] for kind in ("id_", "number_"))
+    numbers = numbers or [torch.zeros_like(ids[0], dtype=torch.float32)]
+    labels = {"label": rows["label"]} if "label" in rows else {}
+    return {"numbers": torch.stack(numbers, 1), "ids": torch.stack(ids, 1).long(), **labels}
+
+
 def _drawn(sizes: Any, rows: Any, rng: RowRandom, training: bool) -> Batch:
     numbers, ids = rng.random((len(rows), _KAGGLE_NUMBERS)), rng.integers(sizes, size=(len(rows), len(sizes)))
-    return {"numbers": numbers, "ids": ids, "label": (rng.random() < 0.25).astype(np.float32)}
+    clicked: Any = rng.random() < 0.25
+    return {
+        "numbers": numbers,
+        "ids": ids,
+        "label": clicked.float() if torch.is_tensor(clicked) else np.float32(clicked),
+    }
 
 
 def _no_ids(path: Path | None) -> None:

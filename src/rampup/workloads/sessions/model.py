@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from rampup.workloads.catalogue import Batch
 
+_ITEMS_AT_ONCE = 2**17  # that are scored against. A sharded table is then never fetched whole.
+
 
 class SessionModel(nn.Module):
     def __init__(
@@ -56,6 +58,9 @@ class SessionModel(nn.Module):
         """Against some items, or against the first so many."""
         if isinstance(candidates, Tensor):
             return F.linear(vectors, self.items(candidates), self.item_bias(candidates)[:, 0])
+        if candidates > _ITEMS_AT_ONCE and not (torch.is_grad_enabled() or torch.compiler.is_exporting()):
+            blocks = torch.arange(candidates, device=vectors.device).split(_ITEMS_AT_ONCE)
+            return torch.cat([self.scores(vectors, block) for block in blocks], dim=1)
         return F.linear(vectors, self.items.weight[:candidates], self.item_bias.weight[:candidates, 0])
 
     def own_scores(self, vectors: Tensor, items: Tensor) -> Tensor:
