@@ -31,7 +31,7 @@ class _UnstorableError(Exception):
 
 
 def save_weights(path: Path, weights: dict[str, Any]) -> None:
-    _save(path, *weights_as_stored(weights))
+    save_tensors(path, *weights_as_stored(weights))
 
 
 def weights_as_stored(weights: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -60,7 +60,7 @@ def load_weights(path: Path) -> dict[str, Any]:
 def save_tree(path: Path, tree: Any) -> None:
     """Nested containers of host tensors, NumPy arrays and plain values. The nesting goes into the file's metadata."""
     tensors: dict[str, Tensor] = {}
-    _save(path, tensors, _marks(FORMAT) | {"tree": _as_text(tree, tensors)})
+    save_tensors(path, tensors, _marks(FORMAT) | {"tree": _as_text(tree, tensors)})
 
 
 def load_tree(path: Path) -> Any:
@@ -81,7 +81,7 @@ def _marks(version: int) -> dict[str, str]:
     return {"format": "pt", "rampup_format": str(version)}
 
 
-def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # What the umask allows. Safetensors makes a file that only its owner can read.

@@ -36,7 +36,7 @@ _OF_A_RUN = re.compile(
 _OF_A_JOB = re.compile(r"job\.(json|sbatch)|exit-status|output\.log")
 _CHECKPOINT = re.compile(r"step-\d+-[0-9a-f]{8}\.(safetensors|damaged)|\.+unnamed(\.\d+\.partial)?")
 _SHARDS = re.compile(r"(step-\d+-[0-9a-f]{8}|\.unnamed)\.shards")
-_SHARD = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+_SHARD = re.compile(r"\.?rank-\d+\.safetensors(\.\d+\.partial)?")
 
 
 @dataclass(frozen=True)

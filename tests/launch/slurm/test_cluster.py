@@ -137,9 +137,8 @@ def test_a_script_submitted_from_inside_a_job_gets_its_own_ranks_and_no_binding(
 
 
 @pytest.mark.slow
-def test_on_the_default_site_each_gpu_gets_its_share_of_the_nodes_cores(cluster, toys_file):
-    done = cluster.rampup("submit", "--devices", 2, "--dry-run", "--", "run", "--", "true")
-    assert "#SBATCH --cpus-per-task=32" in done.stdout
+def test_on_the_default_site_each_gpu_gets_its_share_of_the_nodes_cores(submit):
+    assert "#SBATCH --cpus-per-task=32" in submit("--devices 2 --dry-run --no-load", "train ncf").stdout
 
 
 def test_doctor_reduces_across_the_allocation(cluster):

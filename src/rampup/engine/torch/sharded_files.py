@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from rampup.engine.storage import weights_as_stored
 from rampup.engine.torch import slices
-from rampup.runs.files import cannot_write, replacing
+from rampup.runs.files import replacing
 
 _STAND_IN = "rampup.sharded"  # the key of a dict that stands for a sharded tensor
 _MESSAGE_BYTES = 2**26
@@ -40,15 +40,17 @@ def take_out_shards(tree: Any) -> tuple[Any, dict[str, Tensor]]:
     return tree_map(stand_in, tree), shards
 
 
-def save_shards(folder: Path, shards: dict[str, Tensor], group: Any) -> None:
-    """Each rank writes its slices through torch's distributed checkpoint, as safetensors and so without pickle."""
+def save_shards(folder: Path, shards: dict[str, Tensor], group: Any) -> Path:
+    """Each rank writes its slices through torch's distributed checkpoint, without pickle, and returns its file."""
+    from rampup.engine.torch.shard_writer import ShardWriter, shard_name
+
     dcp = _distributed_checkpoint()
-    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     try:
-        dcp.save(shards, storage_writer=writer, process_group=group)
-    except dcp.CheckpointException as failed:
+        dcp.save(shards, storage_writer=ShardWriter(folder, dist.get_rank()), process_group=group)
+    except dcp.CheckpointException as failed:  # It is no `Exception`.
         error, _ = next(iter(failed.failures.values()))
-        raise cannot_write(folder, getattr(error, "strerror", None) or str(error)) from None
+        raise error from None
+    return folder / shard_name(dist.get_rank())
 
 
 def put_back_shards(tree: Any, folder: Path, now_sharded: Collection[torch.Size]) -> Any:

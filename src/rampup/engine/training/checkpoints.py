@@ -6,7 +6,6 @@ checkpoint is whole or absent.
 
 import re
 import zlib
-from collections import ChainMap
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -107,12 +106,11 @@ def _write_sharded(folder: RunFolder, step: int, tree: Any, shards: dict[str, Te
         if is_first:
             _make_room(folder)
         dist.barrier(group)
-        save_shards(unnamed, shards, group)
-        own = {path.name: _checksum(path) for path in unnamed.glob(f"shard-{dist.get_rank() + 1:05}-*")}
+        own = save_shards(unnamed, shards, group)
         by_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(by_rank, own, group)
+        dist.all_gather_object(by_rank, (own.name, _checksum(own)), group)
         if is_first:
-            _commit(folder, step, tree | {"shards": dict(ChainMap(*by_rank))})
+            _commit(folder, step, tree | {"shards": dict(by_rank)})
 
 
 def _make_room(folder: RunFolder) -> None:
