@@ -189,6 +189,17 @@ def tables(native=False, tied=False, own=False):
     )
 
 
+def deep_tables():
+    def model():
+        model = Tables(native=True, tied=False)
+        model.head = nn.Sequential(
+            nn.Linear(4, 320), nn.Tanh(), nn.Linear(320, 320), nn.BatchNorm1d(320), nn.Linear(320, 1)
+        )
+        return model.double()
+
+    return rampup.Workload(**vars(tables()) | {"model": model, "recipe": rampup.Recipe(optimizer="sgd", batch_size=10)})
+
+
 class LookedUp(nn.Module):
     def __init__(self, rows, tied, plain):
         super().__init__()

@@ -102,8 +102,8 @@ def scale(trial):
     budget = f"{max(1, 0.6 * (trial.deadline - time.monotonic())):.0f}s"
     with tempfile.TemporaryDirectory() as folder:
         status, out, errors = trial.python("-m", "rampup", "scale", *search, "--budget", budget, "--out", folder)
-        has_verdict = Path(folder, "scale.json").exists()
-    return Finding(has_verdict, quoted(errors + out, 60) if has_verdict else ending(status, errors + out))
+        passed = Path(folder, "scale.json").exists() and status in (0, 1) and "Traceback" not in errors
+    return Finding(passed, quoted(errors + out, 60) if passed else ending(status, errors + out))
 
 
 class Part(NamedTuple):

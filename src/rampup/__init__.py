@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rampup.recipe import Recipe as Recipe
     from rampup.techniques.technique import OptimizerTechnique as OptimizerTechnique
     from rampup.techniques.technique import Technique as Technique
+    from rampup.workload import File as File
     from rampup.workload import Moment as Moment
     from rampup.workload import Pooled as Pooled
     from rampup.workload import Workload as Workload
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that someone who wants only the loader imports only the loader.
 _HOMES = {
     "Dali": "adapters.dali",
+    "File": "workload",
     "InputError": "errors",
     "Loader": "loader.loader",
     "Moment": "workload",

@@ -22,6 +22,8 @@ EXTRAS = {
     "detection": ("effdet", "pycocotools", "torchvision", "timm"),
     "segmentation": ("monai", "nibabel"),
     "language": ("transformers", "tokenizers", "sacrebleu", "rouge_score"),
+    "speech": ("soundfile", "torchaudio", "jiwer"),
+    "molecules": ("e3nn",),
     "tensorrt": ("tensorrt",),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
 }

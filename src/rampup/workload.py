@@ -92,10 +92,11 @@ class Workload:
             period's `train` and `test`, and its `transform` and `final_metrics` if they differ. One model goes through
             all, and is scored after each. `train` and `test` then only serve to try the workload out.
         predict: `predict(model, batch)` gives what `rampup predict` writes: a column, or several by name. The default
-            is the model's output.
+            is the model's output. A column of `File` is written as files.
         open_rows: `open_rows(path)` opens the rows that `rampup predict --data` names, or for None the usual ones.
             If it gives None, they are Parquet or the test rows.
         export_files: `export_files()` gives by name the text or the path of each file that goes with an exported model.
+        unexportable: Why the model cannot be exported, if it cannot. `rampup export` then says so.
     """
 
     model: Callable[..., Any]
@@ -127,6 +128,7 @@ class Workload:
     predict: Callable[..., Any] | None = None
     open_rows: Callable[[Path | None], Any] | None = None
     export_files: Callable[[], Mapping[str, str | Path]] | None = None
+    unexportable: str | None = None
 
     def __post_init__(self) -> None:
         if hasattr(self.model, "state_dict") and not isinstance(self.model, type):
@@ -213,3 +215,11 @@ class Pooled:
     def __init__(self, function: Callable[..., float], *columns: Any) -> None:
         self.function = function
         self.columns = columns
+
+
+@dataclass(frozen=True)
+class File:
+    """A prediction that is a file of its own, such as a sound or a mask. The table holds the path that it gets."""
+
+    name: str
+    content: bytes

@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 LARGE = (
+    "e3nn.o3",
     "effdet",
     "flax.linen",
     "keras",

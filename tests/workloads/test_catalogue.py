@@ -27,10 +27,30 @@ PUBLISHED = {
     "dlrm": "541",  # Naumov et al. 2019 give "about 540".
     "wide-and-deep": "185",  # Cheng et al. 2016 give the layers only. This is theirs over a million ids a category.
     "vae-cf": "24.511308",  # from the layers of Liang et al. 2018
+    "efficientnet-widese-b0": "8.42",  # These are NVIDIA's, but where docs/models.md says why they differ.
+    "efficientnet-widese-b4": "34.93",
+    "jasper": "332.6",
+    "quartznet": "18.9",
+    "fastpitch": "46.3",
+    "fastspeech": "51.2",
+    "tacotron2": "28.19",
+    "waveglow": "268",
+    "waveglow channels=256": "87.9",
+    "tft": "2.26",
+    "se3-transformer": "9",
+    "transformer-xl": "192",
+    "gnmt": "160.7",
+    "electra": "119",
+    "bert-tagger": "109",
+    "nnunet": "31",
+    "vnet": "45.6",
+    "unet-industrial": "1.85",
 }
 # The others are variants of these, or train on two ranks in test_families.py.
 QUICK = ("efficientnet-b0", "ssd", "efficientdet", "mask-rcnn", "unet dims=3", "bert", "transformer", "dlrm", "vae-cf")
-UNEXPORTABLE = {"mask-rcnn": "do not have one entry for each row"}
+UNEXPORTABLE = {"mask-rcnn": "do not have one entry for each row", "tacotron2": "until it decides to stop"}
+SHORT = {"jasper": {"max_seconds": 2}, "quartznet": {"max_seconds": 2}}  # of the published size's synthetic rows
+ONE_ROW = ("unet dims=3", "bart", "nnunet", "vnet")
 
 EACH = pytest.mark.parametrize("case", PUBLISHED)
 
@@ -67,7 +87,7 @@ def test_the_published_size_has_its_parameter_count(case):
 @EACH
 def test_the_published_size_takes_steps(train, case):
     name, options = named(case)
-    result = train(f"={name}", max_steps=2, batch_size=1 if case in ("unet dims=3", "bart") else 2, **options)
+    result = train(f"={name}", max_steps=2, batch_size=1 if case in ONE_ROW else 2, **options | SHORT.get(case, {}))
     assert result["steps"] == 2
     assert result["skipped_steps"] == 0
     assert all(math.isfinite(event["loss"]) for event in result.events("train"))
@@ -113,3 +133,11 @@ def test_image_models_are_channels_last_and_decode_in_workers(tmp_path):
     inputs, weight = normalised(torch.stack([workload.train[0]["image"]] * 2)), workload.model().conv1.weight
     assert [each.is_contiguous(memory_format=torch.channels_last) for each in (inputs, weight)] == [True, True]
     assert workload.recipe.workers > 0
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("shared_launcher")
+@pytest.mark.parametrize("case", list(PUBLISHED)[17:])
+def test_two_ranks_train_as_one_does(case, tmp_path):
+    name, options = named(case)
+    assert rampup.check(name, size="tiny", devices=2, out=tmp_path, quiet=True, **options)["status"] == "passed"

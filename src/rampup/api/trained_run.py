@@ -12,6 +12,7 @@ from rampup.runs.files import Stored
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Result
 from rampup.runs.spec import OBJECT, PLAINEST, RunSpec, split_reference
+from rampup.runs.tables import files_beside
 from rampup.secrets import hidden
 from rampup.workload import Workload
 
@@ -62,14 +63,19 @@ def make_output(spec: RunSpec, target: Path, runner: Runner, label: str, kind: t
         with closing(runner), making(target) as partial:
             if partial is None:
                 raise InputError(f"{target} exists already. Choose another --out, or remove it.")
-            folder, made = RunFolder(partial.parent / "run"), partial.with_suffix(target.suffix)
+            if spec.kind == "predict" and files_beside(target).exists():
+                raise InputError(f"{files_beside(target)} exists already. Choose another --out, or remove it.")
+            folder, made = RunFolder(partial.parent / "run"), partial.parent / "made" / target.name
             folder.path.mkdir()
+            made.parent.mkdir()
             spec.replace(into=str(made)).write(folder.spec)
             try:
                 runner.run(folder, label)
             except RunError as error:
                 raise type(error)(str(error).partition("\nThe stack is in")[0]) from error
             result = kind.read(folder.result)
+            if files_beside(made).exists():
+                files_beside(made).rename(files_beside(target))
             made.rename(partial)
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Choose another --out.") from None

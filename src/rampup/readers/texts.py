@@ -48,7 +48,7 @@ def read_rows(file: Path, field: str, encoding: str | None) -> list[str]:
         raise InputError(f"{file} is not a file. Give one of text or JSON Lines.")
     if _ending(file) in _JSON:
         return [_field(*record, field) for record in _records(file, encoding)]
-    return _lines(file, encoding)
+    return read_lines(file, encoding)
 
 
 def read_pairs(path: Path, source: str | None, target: str | None, encoding: str | None = None) -> TextPairs:
@@ -129,7 +129,7 @@ def _parallel(stem: Path, files: list[Path], names: tuple[str, str], encoding: s
     for name in names:
         if len(found := [file for file in files if (_stem(file), _ending(file)) == (stem, name)]) != 1:
             raise InputError(f"There must be one {stem}.{name}, packed or not, and there are {len(found)}. Mend that.")
-        sides.append((found[0], _lines(found[0], encoding)))
+        sides.append((found[0], read_lines(found[0], encoding)))
     (first, sources), (second, targets) = sides
     count = min(len(sources), len(targets))
     if "".join(sources[count:] + targets[count:]).strip():
@@ -142,7 +142,7 @@ def _parallel(stem: Path, files: list[Path], names: tuple[str, str], encoding: s
     return zip(sources[:count], targets[:count], strict=True)
 
 
-def _lines(file: Path, encoding: str | None) -> list[str]:
+def read_lines(file: Path, encoding: str | None) -> list[str]:
     """Reads the lines. Only a newline ends one: no stray carriage return, nor Unicode's other separators."""
     entry = Entry.of(file)
     entry.require_fits_in_memory()
@@ -158,7 +158,7 @@ def _lines(file: Path, encoding: str | None) -> list[str]:
 
 def _records(file: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each JSON object with its file and line. Hugging Face's `translation` is opened up."""
-    for number, line in enumerate(_lines(file, encoding), 1):
+    for number, line in enumerate(read_lines(file, encoding), 1):
         if not line.strip():
             continue
         try:

@@ -130,6 +130,7 @@ def _implied_by_format_1(spec: RunSpec) -> dict[str, Any]:
     if (spec.workload, spec.recipe) == ("ncf", "fast"):
         rate = 0.005 if spec.options.get("model") == "nvidia" else 0.008
         implied |= {"lr": rate, "betas": [0.8, 0.999], "weight_decay": 0.15, "epochs": 12, "precision": "auto"}
+        implied |= {"resident": False, "cuda_graphs": False}
     is_published = spec.options.get("size") != "tiny" and not _plain(spec.options.get("pretrained"))
     if spec.recipe == "fast" and spec.workload in _FAST_CLASSIFIERS_OF_FORMAT_1 and is_published:
         implied |= _FAST_CLASSIFIERS_OF_FORMAT_1[spec.workload]

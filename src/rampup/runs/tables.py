@@ -38,6 +38,11 @@ def write_table(path: Path, batches: Iterable[Mapping[str, NDArray[Any]]]) -> li
     return list(first.schema.names)
 
 
+def files_beside(table: Path) -> Path:
+    """The folder for those predictions that are files."""
+    return table.with_name(f"{table.stem}-files")
+
+
 def inert(cell: object) -> object:
     """A spreadsheet would run such text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]|[\t\r]", cell) else cell

@@ -33,9 +33,9 @@ _SMALL = {"model_name": "test_efficientnet"}
 
 
 def _classifier(
-    name: str, published_side: int | None, published: Recipe, tiny: dict[str, Any], about: str
+    name: str, published_side: int | None, published: Recipe, tiny: dict[str, Any], about: str, **changes: Any
 ) -> Callable[..., Workload]:
-    """The workload of timm's model `name`. For size=tiny, `tiny` changes the arguments of `create_model`."""
+    """The workload of timm's model `name`. For size=tiny, `tiny` adds to the `changes` for `create_model`."""
 
     def workload(
         data: Path | None = None,
@@ -54,10 +54,12 @@ def _classifier(
             raise InputError(f"timm has no model {model!r}. timm.list_models() gives its names, such as {near}.")
         if pretrained and size == "tiny":
             raise InputError("There are no pretrained weights for size=tiny. Leave one of the two out.")
+        if pretrained and changes:
+            raise InputError("timm has no pretrained weights for this variant. Leave pretrained out.")
         usual = timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
         full_side = published_side if model == name and published_side else usual.input_size[-1]
         side = image_size or (_TINY_SIDE if size == "tiny" else full_side)
-        arguments: dict[str, Any] = {"model_name": model, "pretrained": pretrained}
+        arguments: dict[str, Any] = {"model_name": model, "pretrained": pretrained, **changes}
         if usual.fixed_input_size:
             arguments["img_size"] = side
         if size == "tiny" and model == name:
@@ -102,11 +104,32 @@ def _classifier(
     return workload
 
 
+def _wide_excitation(channels: int, **settings: Any) -> Any:
+    """Its width is a quarter of the block's expanded channels, and not of those that enter the block."""
+    return require("timm.models._efficientnet_blocks").SqueezeExcite(channels, **settings | {"rd_ratio": 0.25})
+
+
 resnet50 = _classifier("resnet50", 224, _SGD, _NARROW, "ResNet-50 v1.5, on a folder for each class.")
 resnext101 = _classifier("resnext101_32x4d", 224, _SGD, _NARROW, "ResNeXt-101 with 32 groups of width 4.")
 se_resnext101 = _classifier("seresnext101_32x4d", 224, _SGD, _NARROW, "ResNeXt-101 with squeeze and excitation.")
 efficientnet_b0 = _classifier("efficientnet_b0", 224, _ADAMW, _SMALL, "EfficientNet-B0.")
 efficientnet_b4 = _classifier("efficientnet_b4", 380, _ADAMW.replace(batch_size=16), _SMALL, "EfficientNet-B4.")
+efficientnet_widese_b0 = _classifier(
+    "efficientnet_b0",
+    224,
+    _ADAMW,
+    _SMALL,
+    "EfficientNet-B0 with wider squeeze and excitation.",
+    se_layer=_wide_excitation,
+)
+efficientnet_widese_b4 = _classifier(
+    "efficientnet_b4",
+    380,
+    _ADAMW.replace(batch_size=16),
+    _SMALL,
+    "EfficientNet-B4 with the same.",
+    se_layer=_wide_excitation,
+)
 any_timm = _classifier("resnet18", None, _ADAMW, _NARROW, "Any classifier in timm, by --set model=NAME.")
 
 

@@ -58,3 +58,4 @@ def test_each_rank_writes_its_own_shard_and_a_damaged_one_is_noticed(baseline, t
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_two_gpus_match_one(baseline, train):
     assert_same(train("wide", devices=2, strategy="fsdp", optimizer="lamb"), baseline("wide", optimizer="lamb"))
+    assert_same(train("looked_up", devices=2, strategy="fsdp", sparse=True), train("looked_up", sparse=True))

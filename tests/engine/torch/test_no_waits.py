@@ -21,7 +21,17 @@ from rampup.loader.batch import as_tensor, to_batch
 META = torch.device("meta")
 BUILT_IN = {each.name: each for each in entry_points(group="rampup.workloads") if each.name != "mnist-jax"}
 # docs/gpus.md says why.
-MUST_WAIT = {"efficientdet", "mask-rcnn", "mnist-keras", "ssd"}
+MUST_WAIT = {
+    "efficientdet",
+    "mask-rcnn",
+    "mnist-keras",
+    "ssd",
+    "jasper",
+    "quartznet",
+    "fastpitch",
+    "fastspeech",
+    "tacotron2",
+}
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def assert_same(many, one):
         ({"optimizer": "adamw", "weight_decay": 0.1, "clip_norm": 0.1}, SHARDED | {"micro_batch_size": 2}),
         ({"optimizer": "adamw", "weight_decay": 0.1, "sparse": True, "fused": True}, SHARDED | {"devices": 3}),
         ({"tied": True, "average": 0.5}, SHARDED),
-        ({"sparse": True, "clip_norm": 0.1}, {"devices": 2, "strategy": "fsdp"}),
+        ({"sparse": True, "clip_norm": 0.1, "fused": True}, {"devices": 2, "strategy": "fsdp"}),
     ],
 )
 def test_sharded_tables_give_one_ranks_weights(train, settings, sharding):
@@ -28,7 +28,8 @@ def test_sharded_tables_give_one_ranks_weights(train, settings, sharding):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_ranks_need_not_make_the_same_look_ups(baseline, train, strategy):
-    assert_same(train("tables", native=True, strategy=strategy, **SHARDED), baseline("tables", native=True))
+    """After them the ranks meet in batch norm, and under FSDP in a block."""
+    assert_same(train("deep_tables", strategy=strategy, **SHARDED), baseline("deep_tables"))
 
 
 def test_a_run_resumes_at_any_size_with_its_tables_sharded_or_whole(train, tmp_path):

@@ -2,7 +2,7 @@
 
 import random
 from contextlib import closing
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -79,6 +79,21 @@ def counting():
     return changed(toys.mlp(), loss=loss)
 
 
+def drawing(source, draw):
+    def workload():
+        own = source()
+        return changed(
+            toys.mlp(), loss=lambda model, batch: toys.cross_entropy(model, batch) * (1 + (draw(own) > 0.95))
+        )
+
+    return workload
+
+
+def count_in_its_class(own):
+    type(own).calls += 0.1
+    return own.calls
+
+
 def with_loss(extra):
     return lambda: changed(toys.mlp(), loss=lambda model, batch: toys.cross_entropy(model, batch) * extra(batch))
 
@@ -87,6 +102,10 @@ def with_loss(extra):
     ("workload", "reason"),
     [
         (counting, "changes loss.steps in Python"),
+        (drawing(lambda: np.random.RandomState(0), lambda own: own.rand()), "changes loss.own"),
+        (drawing(lambda: random.Random(0), lambda own: own.random()), "changes loss.own"),
+        (drawing(lambda: count(0, 0.1), next), "changes loss.own"),
+        (drawing(lambda: type("Own", (), {"calls": 0})(), count_in_its_class), "changes loss.own.class.calls"),
         (lambda: toys.shifted(), "changes model."),
         (with_loss(lambda batch: 1 + (random.random() < 0.2)), "draws random numbers on the host"),
         (with_loss(lambda batch: batch["y"].max().item()), "the capture failed"),

@@ -13,6 +13,8 @@ _TOLERANCE = 1e-3  # A guess, as a share of an output's largest value.
 
 
 def export(run: RunContext) -> Exported:
+    if reason := run.workload.unexportable:
+        raise InputError(f"The model cannot be exported: {reason}. Use `rampup predict`.")
     if run.workload.is_jax:
         from rampup.engine.jax.exporting import FORMATS, write_model
     else:

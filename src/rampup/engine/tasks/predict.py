@@ -22,9 +22,10 @@ from rampup.loader.order import Span
 from rampup.loader.parquet.files import column_names
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.sources import Items, Source, open_source
+from rampup.runs.files import writing
 from rampup.runs.results import Predictions
-from rampup.runs.tables import write_table
-from rampup.workload import Pooled
+from rampup.runs.tables import files_beside, write_table
+from rampup.workload import File, Pooled
 
 
 def predict(run: RunContext) -> Predictions:
@@ -34,7 +35,27 @@ def predict(run: RunContext) -> Predictions:
     with closing(batches):
         if run.world.rank:
             return Predictions(rows=sum(len(batch["row"]) for batch in batches), columns=[], origin=origin)
-        return Predictions(rows=len(feed), columns=write_table(Path(run.spec.into or ""), batches), origin=origin)
+        table = Path(run.spec.into or "")
+        columns = write_table(table, (_with_files_written(batch, files_beside(table)) for batch in batches))
+        return Predictions(rows=len(feed), columns=columns, origin=origin)
+
+
+def _with_files_written(batch: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A name that is taken gets the row's number before it. No name leads out of the folder."""
+
+    def written(file: File, row: int) -> str:
+        name = Path(file.name).name
+        while (folder / name).exists() or name in ("", ".."):
+            name = f"{row}-{name}"
+        with writing(folder / name):
+            folder.mkdir(exist_ok=True)
+            (folder / name).write_bytes(file.content)
+        return f"{folder.name}/{name}"
+
+    return {
+        name: np.array(list(map(written, column, batch["row"])), object) if isinstance(column[0], File) else column
+        for name, column in batch.items()
+    }
 
 
 def _feed(run: RunContext) -> tuple[Feed, str]:

@@ -145,6 +145,10 @@ class TorchBackend:
         }
         notes = [f"Running on {', '.join(text for text, picked in picks.items() if picked)}."]
         notes += self._optimizer_notes
+        large = sparse.large_tables(self.model) if recipe.shard_tables and size > 1 and not self.run.sharded else []
+        left_out = set(large) - set(self._sharded_tables)
+        if whole := [name for name, each in self.model.named_modules() if each in left_out]:
+            notes.append(f"Every rank holds {', '.join(whole)} whole: only plain, untied tables can be sharded.")
         if on_cpu and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
             notes.append("Warning: this job has GPUs, but torch sees none. `rampup doctor` says why.")
         return notes

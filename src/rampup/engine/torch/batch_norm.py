@@ -86,9 +86,13 @@ class BatchNorms:
                     )
 
     @property
+    def layers(self) -> list[nn.Module]:
+        return [*self._norms, *self._keras_norms]
+
+    @property
     def exchanges(self) -> bool:
         """Whether the ranks meet inside a forward pass."""
-        return self._over_ranks and bool(self._norms or self._keras_norms)
+        return self._over_ranks and bool(self.layers)
 
     def training(self, rows: int, real: int, in_parts: bool) -> AbstractContextManager[None]:
         """For the forward and backward pass of a global micro-batch of `rows` rows, `real` of them on this rank."""

@@ -116,6 +116,7 @@ class FastPaths:
         reasons = {
             "a hook runs at every step, and may change it": run.workload.before_step or run.workload.after_step,
             "the weights are sharded": run.sharded or (run.recipe.shard_tables and run.world.size > 1),
+            "activations are computed again, with draws that the host restores": run.recipe.checkpoint_activations,
             "strategy=dp copies the model in every step": stepper.replicas,
             "the ranks meet in batch norm, unless batch_norm=local": stepper.norms.exchanges,
             _SPLIT_SCALAR: stepper.objective.split.is_scalar,

@@ -62,7 +62,8 @@ def _measured(value: Any, share: Share, name: str) -> Sum | Pooled | Scalar:
 
 def _column(column: Any, rows: int, what: str) -> Any:
     """A list of anything but numbers, such as text or boxes, becomes an array of objects."""
-    is_tensor, column = isinstance(column, Tensor), tree_map_only(Tensor, _as_array, column)
+    is_tensor = isinstance(column, Tensor)
+    column = tree_map_only(Tensor, partial(_as_array, queued=is_tensor or isinstance(column, list)), column)
     if isinstance(column, list) and not all(isinstance(each, Number | np.bool_) for each in column):
         column = np.fromiter(column, object, len(column))
     shape = np.shape(column)
@@ -71,7 +72,7 @@ def _column(column: Any, rows: int, what: str) -> Any:
     return column if is_tensor else np.array(column)
 
 
-def _as_array(tensor: Tensor) -> Any:
-    """From a GPU, the array is filled once the queue has come so far."""
+def _as_array(tensor: Tensor, queued: bool) -> Any:
+    """If the copy from a GPU is `queued`, the array is filled once the queue has come so far."""
     kind = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
-    return tensor.detach().resolve_conj().to("cpu", kind, non_blocking=tensor.is_cuda, copy=True).numpy()
+    return tensor.detach().resolve_conj().to("cpu", kind, non_blocking=queued and tensor.is_cuda, copy=True).numpy()

@@ -5,7 +5,7 @@ until all are, so the ranks need not make the same look-ups. The gradients go ba
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
@@ -98,6 +98,10 @@ class Exchange:
         """Returns once no rank wants any more rows. It must come before any other collective."""
         while self._round(_NOTHING, None) is not None:
             pass
+
+    def serve_before(self, layers: Iterable[nn.Module]) -> None:
+        for layer in layers:
+            layer.register_forward_pre_hook(_uncompiled(lambda *_: self.serve_the_others()), prepend=True)
 
     def fetch(self, number: int, ids: Tensor) -> Tensor:
         """Gives the rows of sorted, distinct `ids`."""

@@ -72,7 +72,7 @@ def copied_to_host(tensor: Tensor) -> Tensor:
 
 
 def mark_as_slice(parameter: Tensor, rows: int) -> None:
-    """Notes that a plain parameter is a slice of so many rows. Any optimizer can take it beside whole ones."""
+    """Notes that a plain parameter is a slice of so many rows."""
     setattr(parameter, _WHOLE_ROWS, rows)
 
 

@@ -55,11 +55,18 @@ class Stepper:
         can_overlap = self._replicated is not None and not (run.recipe.cuda_graphs or exchange)
         self._reducer = Reducer(replicated, self._device) if can_overlap else None
 
+        if exchange:
+            exchange.serve_before(self._meeting_places())
         self.steps_taken = 0
         self.own_time = OwnTime()
         self.gradient_norm: float | None = None  # of the last step, if noiseless
         self.part_done: Callable[[str], None] = lambda part: None  # A profiler listens here.
         self._used: list[weakref.ref[nn.Parameter]] = []  # by the first step
+
+    def _meeting_places(self) -> list[nn.Module]:
+        """The layers in which the ranks wait for each other."""
+        blocks = [each for each in self._model.modules() if hasattr(each, "reshard")]  # FSDP's
+        return blocks + (self.norms.layers if self.norms.exchanges else [])
 
     @property
     def is_warm(self) -> bool:

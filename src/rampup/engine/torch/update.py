@@ -1,7 +1,7 @@
 """From the ranks' summed gradients to new weights. Whether a step is skipped is decided on the device."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from rampup.engine.scalars import Guard
 from rampup.engine.torch import sparse
 from rampup.engine.torch.gradients import clip, gradients_of, multiply, total_norm
 from rampup.engine.torch.optimizers import BuiltOptimizer, fuse, is_wholly_fused, works_row_by_row
+from rampup.engine.torch.slices import is_sharded
+from rampup.engine.torch.temporary_changes import replaced
 
 
 class Loss(NamedTuple):
@@ -75,6 +77,7 @@ class Update:
         is_fused = any(group.get("fused") for group in built.optimizer.param_groups)
         left_sparse = set(map(id, native)) if built.is_users and not is_fused else set()
         self._shrunk = [weight for weight in self.tables if id(weight) not in left_sparse]
+        self._has_both_kinds = len(set(map(is_sharded, self._parameters))) > 1
         self._may_fuse = hardware.has_a_queue(device) and not left_sparse
 
     def stays_on_the_device(self) -> bool:
@@ -103,7 +106,8 @@ class Update:
             if self._recipe.clip_norm:
                 clip(gradients_of(self._parameters), norm, self._recipe.clip_norm)
         if taken is None or self.stays_on_the_device() or taken:
-            with sparse.only_touched_rows(self._shrunk, self.optimizer) if self._shrunk else nullcontext():
+            touched = sparse.only_touched_rows(self._shrunk, self.optimizer) if self._shrunk else nullcontext()
+            with touched, _kinds_apart(self.optimizer) if self._has_both_kinds else nullcontext():
                 if taken is None or not is_wholly_fused(self.optimizer):
                     self.optimizer.step()
                 else:
@@ -122,6 +126,16 @@ class Update:
             optimizer.step()
         finally:
             del optimizer.found_inf
+
+
+def _kinds_apart(optimizer: torch.optim.Optimizer) -> AbstractContextManager[None]:
+    """One kernel cannot take FSDP's tensors and the plain slices of tables together, so each group is split."""
+    groups = [
+        group | {"params": [each for each in group["params"] if is_sharded(each) == kind]}
+        for group in optimizer.param_groups
+        for kind in (True, False)
+    ]
+    return replaced([(optimizer, "param_groups", groups)])
 
 
 def _divisor(weight: Tensor, ranks: int, guard: Guard) -> Tensor:

@@ -50,8 +50,12 @@ class Training:
     @property
     def overflowing(self) -> bool:
         """Whether fp16 has overflowed for so many steps in a row that no loss scale will help."""
+        return self.overflows_in_a_row >= HOPELESS_OVERFLOWS
+
+    @property
+    def overflows_in_a_row(self) -> int:
         scale = self.backend.state.loss_scale
-        return scale is not None and scale.overflows_in_a_row >= HOPELESS_OVERFLOWS
+        return scale.overflows_in_a_row if scale else 0
 
     def sync(self, *values: float) -> list[float]:
         """Sets the clock to the mean of the ranks' clocks, and returns `values` summed over the ranks."""
@@ -104,6 +108,8 @@ def _stretches(training: Training) -> Generator[Stretch, None, None]:
             stretch = Stretch(step, count, step.samples - progress.samples, progress.seconds - began, loss, tally)
             progress.advance(step, loss, stretch.seconds)
             stride = max(1, min(2 * stride, int(_SECONDS_BETWEEN_SYNCS * count / stretch.seconds)))
+            if overflows := training.overflows_in_a_row:
+                stride = min(stride, HOPELESS_OVERFLOWS - overflows)
             yield stretch
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,21 @@ _MOST_VOXELS_OFF = 0.25  # A guess: far above the rounding of an affine, and bel
 def ending(path: Path) -> str:
     """It is empty for a file of any other kind."""
     return next((each for each in (*PICTURES, *NIFTI, ".npy") if path.name.lower().endswith(each)), "")
+
+
+class Grid(NamedTuple):
+    """Where an image's voxels lie. Only NIfTI says so, and any other file has a spacing of 1."""
+
+    shape: tuple[int, ...]
+    affine: Any = None
+    header: Any = None
+
+
+def grid_of(path: Path) -> Grid:
+    if ending(path) not in NIFTI:
+        return Grid(read_image(path).shape)
+    with _volume(path) as volume:
+        return Grid(volume.shape, volume.affine, volume.header)
 
 
 def read_image(path: Path, upright: bool = True) -> NDArray[Any]:

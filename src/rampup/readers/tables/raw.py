@@ -13,7 +13,7 @@ from rampup.readers.options import TableOptions
 from rampup.readers.tables.sql import Database
 from rampup.text import UNDECODED
 
-Kind = Literal["id", "category", "number", "number or word", "time", "label"]
+Kind = Literal["id", "category", "text", "number", "number or word", "time", "label"]
 
 SKIP_THEM = "Fix the row, or leave such rows out with --set skip_bad_rows=true."
 

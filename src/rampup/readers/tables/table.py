@@ -30,6 +30,7 @@ _NOT_A_NUMBER = "unreadable", "is not a number."
 _PROBLEMS = {
     "id": _ROUNDED,
     "category": _ROUNDED,
+    "text": ("unreadable", "is no text."),  # Any is.
     "number": _NOT_A_NUMBER,
     "number or word": _NOT_A_NUMBER,
     "time": ("unreadable", "is not a time. Give its form with --set time_format=PATTERN, or another time_column."),
@@ -75,7 +76,7 @@ def _reading(raw: Raw, role: str, column: Column) -> str:
         return time_reading(raw, role)
     if column.kind in ("number", "number or word"):
         return number_reading(raw, role, words_are_missing=column.kind == "number or word")
-    return _LABEL if column.kind == "label" else _ID
+    return {"label": _LABEL, "text": "cell"}.get(column.kind, _ID)
 
 
 def _make_clean(raw: Raw) -> None:

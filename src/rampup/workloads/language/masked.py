@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,8 +37,8 @@ from rampup.workloads.language.tokens import (
 _NAMES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 _SHAPES = {"base": (30_522, 768, 12, 12, 3072), "large": (30_522, 1024, 24, 16, 4096), "tiny": TINY}
 _TINY_SETTINGS = {"initializer_range": 0.08, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-_MASK_SHARE = 0.15  # the paper's
-_POSITIONS = 512  # the paper's
+MASK_SHARE = 0.15  # the paper's
+POSITIONS = 512  # the paper's
 _MASK = re.compile(r"\s*(?:\[MASK\]|<mask>)")
 
 
@@ -45,7 +46,7 @@ def bert(
     data: Path | None = None,
     size: Size = "base",
     pretrained: str | None = None,
-    max_length: Annotated[int, Field(ge=4, le=_POSITIONS)] | None = None,
+    max_length: Annotated[int, Field(ge=4, le=POSITIONS)] | None = None,
     field: str = "text",
     encoding: str | None = None,
     rows: Count | None = None,
@@ -53,14 +54,43 @@ def bert(
     """BERT as a masked language model, on text or JSON Lines."""
     kind = require("transformers").BertForMaskedLM
     length = max_length or (32 if size == "tiny" else 128)
-    config: dict[str, Any] = dict(zip(_NAMES, _SHAPES[size], strict=True))
-    config |= _TINY_SETTINGS if size == "tiny" else {}
+    config = bert_config(size)
     if pretrained:
         require_family(pretrained, "BERT", size_given=size != "base")
     recipe = _recipe(size, bool(pretrained))
     count = synthetic_rows(data, rows, size, recipe)
-    texts, remarks = _split(data, field, encoding) if data else ({"train": []}, [])
-    tokens = tokens_for(pretrained, config["vocab_size"], texts["train"])
+    tokens, members = on_text(
+        data, field, encoding, partial(tokens_for, pretrained, config["vocab_size"]), length, count, recipe
+    )
+    return Workload(
+        model=partial(new_model, kind, config | {"pad_token_id": tokens.pad}, pretrained),
+        transform=partial(masked, tokens, length),
+        loss=loss,
+        metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *loss(model, batch))},
+        higher_is_better=False,
+        predict=partial(_filled, tokens),
+        open_rows=lambda path: path and with_blanks(tokens, read_rows(path, field, encoding), POSITIONS),
+        export_files=tokens.files,
+        **members,
+    )
+
+
+def bert_config(size: Size) -> dict[str, Any]:
+    return dict(zip(_NAMES, _SHAPES[size], strict=True)) | (_TINY_SETTINGS if size == "tiny" else {})
+
+
+def on_text(
+    data: Path | None,
+    field: str,
+    encoding: str | None,
+    tokens_of: Callable[[list[str]], Tokens],
+    length: int,
+    count: int,
+    recipe: Recipe,
+) -> tuple[Tokens, dict[str, Any]]:
+    """Gives the tokenizer, and the members of a workload whose rows have `length` tokens."""
+    texts, remarks = split_texts(data, field, encoding) if data else ({"train": []}, [])
+    tokens = tokens_of(texts["train"])
     if data:
         sources = {split: {"tokens": _blocks(tokens, each, length)} for split, each in texts.items()}
         sizes = ", ".join(f"{len(each['tokens']):,} {split}" for split, each in sources.items())
@@ -69,17 +99,7 @@ def bert(
     else:
         train = {"tokens": random_rows(count, length, seed=0, dtype=np.int32)}
         members = on_synthetic(f"text in rows of {length} tokens", train, recipe)
-    return Workload(
-        model=partial(new_model, kind, config | {"pad_token_id": tokens.pad}, pretrained),
-        transform=partial(_masked, tokens, length),
-        loss=loss,
-        metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *loss(model, batch))},
-        higher_is_better=False,
-        predict=partial(_filled, tokens),
-        open_rows=lambda path: path and _with_blanks(tokens, read_rows(path, field, encoding), _POSITIONS),
-        export_files=tokens.files,
-        **members,
-    )
+    return tokens, members
 
 
 def _recipe(size: Size, pretrained: bool) -> Recipe:
@@ -90,7 +110,7 @@ def _recipe(size: Size, pretrained: bool) -> Recipe:
     return recipe.replace(lr=0.002, epochs=10) if size == "tiny" else recipe
 
 
-def _split(data: Path, field: str, encoding: str | None) -> tuple[dict[str, list[str]], list[str]]:
+def split_texts(data: Path, field: str, encoding: str | None) -> tuple[dict[str, list[str]], list[str]]:
     texts, remarks = read_texts(data, field, encoding)
     parts = with_held_out({split: len(lines) for split, lines in texts.items()}, data, in_order=True)
     return {split: [texts[origin][row] for row in rows] for split, (origin, rows) in parts.items()}, remarks
@@ -102,7 +122,7 @@ def _blocks(tokens: Tokens, texts: list[str], length: int) -> Ragged:
     return tokens.framed(Ragged(values, np.append(np.arange(0, len(values), length - 2), len(values))), length)
 
 
-def _with_blanks(tokens: Tokens, texts: list[str], length: int) -> dict[str, Any]:
+def with_blanks(tokens: Tokens, texts: list[str], length: int) -> dict[str, Any]:
     pieces = [_MASK.split(text) for text in texts]
     encoded = iter(tokens.encode([piece for each in pieces for piece in each]))
     rows = [np.concatenate([np.append(next(encoded), tokens.mask) for _ in each])[:-1] for each in pieces]
@@ -112,14 +132,14 @@ def _with_blanks(tokens: Tokens, texts: list[str], length: int) -> dict[str, Any
     return {"given": tokens.framed(joined, length)}
 
 
-def _masked(tokens: Tokens, length: int, rows: Batch, rng: RowRandom, training: bool) -> Batch:
+def masked(tokens: Tokens, length: int, rows: Batch, rng: RowRandom, training: bool) -> Batch:
     """Chooses the tokens to ask for. Of those, 80% are masked, 10% are swapped for any other, and 10% stay."""
     (ragged,) = rows.values()
     ids, present = ragged.padded(value=tokens.pad).astype(np.int64), ragged.mask()
     if "given" in rows:
         return {"input_ids": ids, "attention_mask": present.astype(np.int64)}
     shape, width = (len(ids), length), ids.shape[1]
-    lots = rng.random(shape)[:, :width] / _MASK_SHARE
+    lots = rng.random(shape)[:, :width] / MASK_SHARE
     chosen = (lots < 1) & present & (ids != tokens.start) & (ids != tokens.end)
     others = rng.integers(tokens.tokenizer.get_vocab_size(), size=shape)[:, :width]
     shown = np.where(chosen & (lots < 0.9), np.where(lots < 0.8, tokens.mask, others), ids)

@@ -1,10 +1,10 @@
-"""Models that write one text from another: BART (Lewis et al. 2020) and the Transformer (Vaswani et al. 2017)."""
+"""One text from another: BART (Lewis et al. 2020), the Transformer (Vaswani et al. 2017), GNMT."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from rampup.recipe import Recipe
 from rampup.recipe.recipe import Count, Fraction
 from rampup.workload import Pooled, Workload
 from rampup.workloads.catalogue import Batch, on_data, on_synthetic, synthetic_rows
+from rampup.workloads.language.gnmt import Gnmt
 from rampup.workloads.language.masked import perplexity
 from rampup.workloads.language.tokens import (
     TINY,
@@ -36,6 +37,7 @@ from rampup.workloads.language.tokens import (
 Length = Annotated[int, Field(ge=4, le=1024)]
 
 _TINY_LENGTH = 48
+_INPUTS = ("input_ids", "attention_mask", "decoder_input_ids")
 
 
 def bleu(found: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
@@ -55,40 +57,62 @@ def rouge(found: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Family:
-    model_class: str  # in transformers
+    build: Callable[[tuple[int, ...], bool, str | None], Any]  # from a shape, whether that is tiny, and pretrained
+    logits: Callable[[Any, Batch], Tensor]
     shapes: dict[str, tuple[int, ...]]  # the vocabulary, the width, the layers of each half, the heads, the MLP's width
-    settings: dict[str, Any]
     lengths: tuple[int, int]  # the most tokens of a source and a target
     synthetic_lengths: tuple[int, int]
     score: Callable[[Sequence[str], Sequence[str]], dict[str, Any]]
     recipe: Recipe
 
-    def config(self, size: str) -> dict[str, Any]:
-        vocabulary, width, layers, heads, inner = TINY if size == "tiny" else self.shapes[size]
-        half = {"layers": layers, "attention_heads": heads, "ffn_dim": inner}
-        halves = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in half.items()}
-        ids = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}
-        settings = self.settings | ({"dropout": 0.0, "init_std": 0.05} if size == "tiny" else {})
-        return {"vocab_size": vocabulary, "d_model": width, "forced_eos_token_id": None} | halves | ids | settings
+
+def _from_transformers(
+    name: str, settings: dict[str, Any], shape: tuple[int, ...], tiny: bool, pretrained: str | None
+) -> Any:
+    vocabulary, width, layers, heads, inner = shape
+    half = {"layers": layers, "attention_heads": heads, "ffn_dim": inner}
+    halves = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in half.items()}
+    ids = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}
+    settings = settings | ({"dropout": 0.0, "init_std": 0.05} if tiny else {})
+    config = {"vocab_size": vocabulary, "d_model": width, "forced_eos_token_id": None} | halves | ids | settings
+    return new_model(getattr(require("transformers"), name), config, pretrained)
+
+
+def _transformers_logits(model: Any, batch: Batch) -> Tensor:
+    inputs = {name: batch[name] for name in _INPUTS} | {"attention_mask": attention_mask(model, batch)}
+    if model.training:  # Transformers would make this one, and wait for the device to look at it.
+        length = batch["answers"].shape[1]
+        inputs["decoder_attention_mask"] = batch["answers"].new_ones(1, 1, length, length, dtype=torch.bool).tril()
+    logits: Tensor = model(**inputs, use_cache=False).logits
+    return logits
 
 
 _BART = Family(
-    "BartForConditionalGeneration",
+    partial(_from_transformers, "BartForConditionalGeneration", {}),
+    _transformers_logits,
     {"base": (50_265, 768, 6, 12, 3072), "large": (50_265, 1024, 12, 16, 4096)},
-    {},
     (1024, 142),
     (1024, 142),
     rouge,
-    Recipe(optimizer="adamw", lr=1e-4, weight_decay=0.01, batch_size=2, epochs=3),
+    Recipe(optimizer="adamw", lr=1e-4, weight_decay=0.01, batch_size=2, epochs=3, clip_norm=1),
 )
 _TRANSFORMER = Family(
-    "MarianMTModel",
+    partial(_from_transformers, "MarianMTModel", {"activation_function": "relu", "scale_embedding": True}),
+    _transformers_logits,
     {"base": (37_000, 512, 6, 8, 2048), "large": (37_000, 1024, 6, 16, 4096)},
-    {"activation_function": "relu", "scale_embedding": True},
     (128, 128),
     (32, 32),
     bleu,
-    Recipe(optimizer="adam", lr=3e-4, betas=(0.9, 0.98), batch_size=64, epochs=30),
+    Recipe(optimizer="adam", lr=3e-4, betas=(0.9, 0.98), batch_size=64, epochs=30, clip_norm=1),
+)
+_GNMT = Family(
+    lambda shape, tiny, pretrained: Gnmt(shape[0], shape[1], shape[2], dropout=0 if tiny else 0.2),
+    lambda model, batch: model(*(batch[name] for name in _INPUTS)).logits,
+    {"published": (32_320, 1024, 4)},
+    (50, 50),
+    (32, 32),
+    bleu,
+    Recipe(optimizer="adam", lr=0.002, batch_size=128, epochs=6, clip_norm=5),
 )
 
 
@@ -127,10 +151,27 @@ def transformer(
     return _writer(_TRANSFORMER, data, size, fields, encoding, lengths, label_smoothing, beams, rows)
 
 
+def gnmt(
+    data: Path | None = None,
+    size: Literal["published", "tiny"] = "published",
+    source_field: str | None = None,
+    target_field: str | None = None,
+    encoding: str | None = None,
+    max_source_length: Length | None = None,
+    max_target_length: Length | None = None,
+    label_smoothing: Fraction = 0.1,
+    beams: Count = 5,
+    rows: Count | None = None,
+) -> Workload:
+    """GNMT for translation, on parallel files or JSON Lines."""
+    fields, lengths = (source_field, target_field), (max_source_length, max_target_length)
+    return _writer(_GNMT, data, size, fields, encoding, lengths, label_smoothing, beams, rows)
+
+
 def _writer(
     family: Family,
     data: Path | None,
-    size: Size,
+    size: str,
     fields: tuple[str | None, str | None],
     encoding: str | None,
     given_lengths: tuple[int | None, int | None],
@@ -139,16 +180,16 @@ def _writer(
     rows: int | None,
     pretrained: str | None = None,
 ) -> Workload:
-    kind = getattr(require("transformers"), family.model_class)
-    config, tiny = family.config(size), size == "tiny"
+    tiny = size == "tiny"
+    shape = TINY if tiny else family.shapes[size]
     if pretrained:
         require_family(pretrained, "BART", size_given=size != "large")
     usual = (_TINY_LENGTH,) * 2 if tiny else family.lengths
     lengths = given_lengths[0] or usual[0], given_lengths[1] or usual[1]
     recipe = family.recipe.replace(lr=0.003, batch_size=32, epochs=5) if tiny else family.recipe
-    recipe = recipe.replace(lr=3e-5 if pretrained else recipe.lr, warmup=0.1, decay="linear", clip_norm=1)
+    recipe = recipe.replace(lr=3e-5 if pretrained else recipe.lr, warmup=0.1, decay="linear")
     count = synthetic_rows(data, rows, size, recipe)
-    tokens_of = partial(tokens_for, pretrained, config["vocab_size"])
+    tokens_of = partial(tokens_for, pretrained, shape[0])
     if data:
         pairs = read_pairs(data, *fields, encoding)
         field = pairs.names[0]
@@ -168,11 +209,11 @@ def _writer(
         return {"source": tokens.framed(tokens.encode(texts), lengths[0])}
 
     return Workload(
-        model=partial(new_model, kind, config, pretrained),
+        model=partial(family.build, shape, tiny, pretrained),
         transform=partial(_padded, tokens),
-        loss=partial(_loss, label_smoothing),
+        loss=partial(_loss, family, label_smoothing),
         metrics=lambda model, batch: family.score(written(model, batch), list(batch["reference"])),
-        final_metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *_loss(0, model, batch))},
+        final_metrics=lambda model, batch: {"perplexity": Pooled(perplexity, *_loss(family, 0, model, batch))},
         predict=lambda model, batch: {"text": written(model, batch)},
         open_rows=lambda path: path and unanswered(path),
         export_files=tokens.files,
@@ -222,12 +263,7 @@ def _padded(tokens: Tokens, rows: Batch, rng: RowRandom, training: bool) -> Batc
     return batch | ({"reference": rows["reference"]} if "reference" in rows else {})
 
 
-def _loss(label_smoothing: float, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-    inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "decoder_input_ids")}
-    inputs["attention_mask"], answers = attention_mask(model, batch), batch["answers"]
-    if model.training:  # Transformers would make this one, and wait for the device to look at it.
-        length = answers.shape[1]
-        inputs["decoder_attention_mask"] = answers.new_ones(1, 1, length, length, dtype=torch.bool).tril()
-    logits = model(**inputs, use_cache=False).logits.flatten(0, 1)
+def _loss(family: Family, label_smoothing: float, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    logits, answers = family.logits(model, batch).flatten(0, 1), batch["answers"]
     losses = F.cross_entropy(logits, answers.flatten(), reduction="none", label_smoothing=label_smoothing)
     return losses.view_as(answers).sum(1), (answers >= 0).sum(1)

@@ -102,9 +102,14 @@ def require_family(pretrained: str, family: str, size_given: bool) -> None:
         raise InputError(f"pretrained= must name a {family}, which brings its own size. Check it, and leave size out.")
 
 
-def new_model(kind: Any, config: dict[str, Any], pretrained: str | None) -> Any:
-    """In float32. By default a checkpoint would keep its type, and Adam diverges on 16-bit weights."""
-    return _from_pretrained(kind, pretrained, dtype="float32") if pretrained else kind(kind.config_class(**config))
+def new_model(kind: Any, config: dict[str, Any], pretrained: str | None, **head: Any) -> Any:
+    """In float32. By default a checkpoint would keep its type, and Adam diverges on 16-bit weights.
+
+    `head` has the settings of a last layer that is the data's own, and so is new where it differs from a checkpoint's.
+    """
+    if pretrained:
+        return _from_pretrained(kind, pretrained, dtype="float32", ignore_mismatched_sizes=bool(head), **head)
+    return kind(kind.config_class(**config, **head))
 
 
 def _of_pretrained(name: str) -> Tokens:

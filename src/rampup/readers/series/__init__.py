@@ -1,0 +1,1 @@
+"""Time series, from long and wide tables."""

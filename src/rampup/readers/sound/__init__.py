@@ -1,0 +1,1 @@
+"""Sound files, and the transcripts that go with them."""

@@ -1,0 +1,1 @@
+"""A class for each pixel of an image, or each voxel of a volume."""
