@@ -45,15 +45,26 @@ def scale(
     workload: options.Workload,
     more_words: Annotated[list[str] | None, Argument(hidden=True)] = None,
     data: options.Data = None,
-    devices: Annotated[int | None, Option(help="The most devices to use. The default is all GPUs.")] = None,
+    devices: Annotated[
+        int | None, Option(help="The most devices to use. The default is all GPUs, or one process on a CPU.")
+    ] = None,
     nodes: Annotated[int | None, Option(help="The most nodes to use. The default is all of the Slurm job's.")] = None,
-    margin: Annotated[str | None, Option(help="The loss of quality to accept, such as 1% or 0.005.")] = None,
+    margin: Annotated[
+        str | None,
+        Option(help="The loss of quality to accept, relative (1%) or absolute (0.005). The default is the workload's."),
+    ] = None,
     budget: Annotated[str | None, Option(help="The wall time for everything, such as 30m or 2h.")] = None,
-    target: Annotated[float | None, Option(help="Reach this validation quality; the prototype is not run.")] = None,
-    reference: Annotated[list[Path] | None, Option(metavar="RUN...", help="Finished runs of the prototype.")] = None,
-    ladder: Annotated[bool, Option("--ladder", help="Also measure what each technique is worth.")] = False,
-    quick: Annotated[bool, Option("--quick", help="Only cheaper steps with the same result, in minutes.")] = False,
-    candidate: Annotated[Path | None, Option(metavar="FILE", help="Judge this recipe, and search for none.")] = None,
+    target: Annotated[float | None, Option(help="Reach this quality, and do not run the prototype.")] = None,
+    reference: Annotated[
+        list[Path] | None, Option(metavar="RUN...", help="Finished train runs of the prototype, in place of new ones.")
+    ] = None,
+    ladder: Annotated[
+        bool, Option("--ladder", help="Also measure what each technique is worth. It comes on top of the budget.")
+    ] = False,
+    quick: Annotated[
+        bool, Option("--quick", help="Look only for cheaper steps with the same result. It takes minutes.")
+    ] = False,
+    candidate: Annotated[Path | None, Option(metavar="FILE", help="Judge this recipe, in place of a search.")] = None,
     valid: scripts.Valid = None,
     test: scripts.Test = None,
     lower_is_better: scripts.LowerIsBetter = False,

@@ -21,7 +21,7 @@ def bench(
     out: Annotated[Path | None, Option(help="The sweep's folder. The default is runs/NAME-bench.")] = None,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Also repeat what failed or ran out.")] = False,
     built_in: Annotated[
-        bool, Option("--built-in", help="Run the harness's eight templates as rampup's workloads, with no containers.")
+        bool, Option("--built-in", help="Run the eight built-in templates as rampup's models, in place of containers.")
     ] = False,
     same_code: options.SameCode = False,
     track: options.Track = None,

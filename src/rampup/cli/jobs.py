@@ -32,7 +32,7 @@ def followed(job: "Job", from_start: bool) -> str:
 @app.callback(invoke_without_command=True)
 def jobs(
     context: Context,
-    everything: Annotated[bool, Option("--all", help=f"Not only the last {_RECENT_JOBS}.")] = False,
+    everything: Annotated[bool, Option("--all", help=f"List all jobs, and not only the last {_RECENT_JOBS}.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """List the jobs that you submitted with rampup, show their logs, or cancel them."""
@@ -44,7 +44,9 @@ def jobs(
 
 @app.command(epilog="Example: `rampup jobs logs --follow`")
 def logs(
-    number: Annotated[int | None, Argument(metavar="[JOB]", help="The default is the newest.")] = None,
+    number: Annotated[
+        int | None, Argument(metavar="[JOB]", help="The job's number. The default is the newest.")
+    ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
     """Show a job's output."""
@@ -60,7 +62,9 @@ def logs(
 
 
 @app.command(epilog="Example: `rampup jobs cancel 1234`")
-def cancel(numbers: Annotated[list[int], Argument(metavar="JOB...", show_default=False)]) -> None:
+def cancel(
+    numbers: Annotated[list[int], Argument(metavar="JOB...", help="The jobs' numbers.", show_default=False)],
+) -> None:
     """End jobs. A training run saves first, if Slurm leaves it the time."""
     from rampup.api import jobs as submitted
 

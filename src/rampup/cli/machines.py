@@ -15,7 +15,9 @@ app = Typer()
     epilog="Example: `rampup run --devices 4 -- python train.py`", context_settings={"allow_interspersed_args": False}
 )
 def run(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND...", help="The script's command line.", show_default=False)
+    ],
     devices: Annotated[int | None, Option(help="Ranks to start. Under another launcher, leave it out.")] = None,
 ) -> None:
     """Start your own script as ranks, with the variables that PyTorch, JAX, TensorFlow and Horovod expect."""
@@ -30,7 +32,7 @@ def run(
 @app.command(epilog="Example: `srun rampup doctor`")
 def doctor(
     devices: Annotated[int | None, Option(help="Ranks on each node. The default is all GPUs.", min=1)] = None,
-    nodes: Annotated[int | None, Option(help="The default is all nodes of the Slurm job.", min=1)] = None,
+    nodes: Annotated[int | None, Option(help="Nodes to test. The default is all of the Slurm job's.", min=1)] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the devices, versions and launch settings, and time a real all-reduce."""

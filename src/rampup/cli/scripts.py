@@ -16,8 +16,11 @@ def _flag(text: str, *names: str, **settings: Any) -> Any:
     return Option(*names, help=text, rich_help_panel="For a command after --", show_default=False, **settings)
 
 
-Valid = Annotated[str | None, _flag("Finds the validation score in its output. It has one group.", metavar="PATTERN")]
-Test = Annotated[str | None, _flag("Finds the test score, which the search never sees.", metavar="PATTERN")]
+Valid = Annotated[
+    str | None,
+    _flag("A regular expression with one group, which finds the validation score in the output.", metavar="PATTERN"),
+]
+Test = Annotated[str | None, _flag("The same for the test score, which the search never sees.", metavar="PATTERN")]
 LowerIsBetter = Annotated[bool, _flag("The scores are errors or losses.", "--lower-is-better")]
 Timeout = Annotated[str | None, _flag("The time limit of each run, such as 30m.")]
 

@@ -29,21 +29,39 @@ def _in(panel: str, text: str, *names: str, **settings: Any) -> Any:
 @app.command(epilog="Example: `rampup submit --site jureca --nodes 2 --time 2h -- train model.py`")
 def submit(
     context: Context,
-    words: Annotated[list[str], Argument(metavar="-- train|scale|run|doctor ...", show_default=False)],
+    words: Annotated[
+        list[str],
+        Argument(
+            metavar="-- train|scale|run|doctor ...", help="The job's command, with its usual flags.", show_default=False
+        ),
+    ],
     site: Annotated[str, Option(help="A built-in site such as jureca, or a TOML file.")] = "slurm",
-    nodes: Annotated[int | None, _in("Resources", "The default is 1.", min=1)] = None,
+    nodes: Annotated[int | None, _in("Resources", "The number of nodes. The default is 1.", min=1)] = None,
     devices: Annotated[
-        int | None, _in("Resources", "Ranks on each node. The default is the site's GPUs.", min=1)
+        int | None, _in("Resources", "Ranks on each node. The default is the site's GPUs, or else one.", min=1)
     ] = None,
-    gpus: Annotated[int | None, _in("Resources", "On each node. The default is one for each rank.", min=0)] = None,
-    cores: Annotated[int | None, _in("Resources", "Cores for each rank.", "--cpus-per-task", min=1)] = None,
-    time: Annotated[str | None, _in("Resources", "Such as 90m, 2h or 1-12:00:00. The default is 1h.")] = None,
+    gpus: Annotated[
+        int | None,
+        _in("Resources", "GPUs on each node. The default is one for each rank, if the partition has any.", min=0),
+    ] = None,
+    cores: Annotated[
+        int | None,
+        _in(
+            "Resources", "Cores for each rank. The default is one GPU's share of the node's.", "--cpus-per-task", min=1
+        ),
+    ] = None,
+    time: Annotated[
+        str | None, _in("Resources", "The time limit, such as 90m, 2h or 1-12:00:00. The default is 1h.")
+    ] = None,
     account: Annotated[str | None, _in("Slurm", "The account to charge.")] = None,
-    partition: Annotated[str | None, _in("Slurm", "In place of the site's.")] = None,
+    partition: Annotated[str | None, _in("Slurm", "The partition, in place of the site's.")] = None,
     dev: Annotated[bool, _in("Slurm", "Use the site's development partition.", "--dev")] = False,
     name: Annotated[str | None, _in("Slurm", "The job's name.", "--name")] = None,
     mail: Annotated[str | None, _in("Slurm", "An address to tell when the job ends.")] = None,
-    sbatch: Annotated[list[str] | None, _in("Slurm", "Any other option, as in --sbatch=--mem=64G.")] = None,
+    sbatch: Annotated[
+        list[str] | None,
+        _in("Slurm", "Any other option but --job-name, --output and --array, as in --sbatch=--mem=64G."),
+    ] = None,
     modules: Annotated[list[str] | None, _in("Software", "A module to load, after the site's.", "--module")] = None,
     container: Annotated[str | None, _in("Software", "An image that has rampup in it.")] = None,
     container_runtime: Annotated[

@@ -39,7 +39,7 @@ def recipe(
     search: Annotated[Path, Argument(help="The folder of a finished search.", show_default=False)],
     framework: Annotated[
         Literal["torch", "lightning", "trainer", "keras", "optax"] | None,
-        Option("--for", help="The default is torch, or optax for JAX.", show_default=False),
+        Option("--for", help="Your framework. The default is torch, or optax for JAX.", show_default=False),
     ] = None,
     as_json: options.Json = False,
 ) -> None:

@@ -39,59 +39,111 @@ def optimizer_names() -> list[str]:
 
 
 class Recipe(BaseModel):
-    """How to train a workload. The defaults are a plain, eager PyTorch loop; `docs/recipes.md` explains each key."""
+    """How to train a workload. The defaults are a plain, eager PyTorch loop.
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    The text under each key is its description in `docs/recipes.md`.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     optimizer: str = "adam"
+    """`sgd`, `adam`, `adamw`, `lars`, `lamb`, `novograd`, `muon`, `soap`, or one that you install. `own` stands for a
+    workload's optimizer of any other kind."""
     lr: Positive = 1e-3
+    """The learning rate at its peak."""
     batch_size: Count = 64
+    """The global batch: the rows of one step, over all devices together."""
     epochs: Positive = 1
+    """The length of the run, in passes over the training rows. It may be a fraction."""
     steps: Count | None = None
+    """The length of the run in optimizer steps, in place of `epochs`."""
 
     momentum: Fraction = 0
+    """The momentum of SGD and LARS."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """The two decay rates of Adam, AdamW, LAMB, NovoGrad and SOAP. The first is also Muon's momentum."""
     eps: Positive = 1e-8
+    """What those optimizers add to a denominator, so that it is never 0."""
     weight_decay: Annotated[float, Field(ge=0)] = 0
+    """Shrinks the weights at each step. It is decoupled from the gradient in AdamW, LAMB, NovoGrad, Muon and SOAP."""
     trust: Positive = 0.001
+    """The trust coefficient of LARS."""
     clip_norm: Positive | None = None
+    """Clips the norm of the whole batch's gradient to this value."""
     table_lr_factor: Positive = 1
+    """Multiplies the learning rate of embedding tables."""
 
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
+    """Lets the rate follow the batch: `linear` multiplies `lr` by `batch_size / base_batch_size`, and `sqrt` by the
+    square root of that."""
     base_batch_size: Count | None = None
+    """The batch size that `lr` was tuned for. If it is unset and you change `batch_size`, it is the old batch size."""
     warmup: Fraction = 0
+    """The first share of the run, over which the rate rises linearly to its peak."""
     decay: Literal["none", "linear", "cosine"] = "none"
+    """How the rate falls to 0 after the warm-up: `linear` or `cosine`. With `none` it stays at its peak."""
     cooldown: Share | None = None
+    """The last share of the run, over which `decay` acts. Until then the rate stays at its peak. It replaces a
+    workload's own `schedule`."""
     average: Share | None = None
+    """Scores and saves a moving average of the weights over this share of the run. It costs a copy of the model."""
     grow_batch: Count = 1
+    """Doubles the batch, and the rate with it, whenever `decay` has halved the rate. The batch grows to at most this
+    many times `batch_size`."""
 
     precision: Literal["fp32", "tf32", "bf16", "fp16", "auto"] = "fp32"
+    """`fp32`, `tf32`, or mixed precision with `bf16` or `fp16`. `auto` picks the best that the hardware has."""
     fused: bool | tuple[FusedPart, ...] = False
+    """Faster kernels with the same mathematics: `true` for all, or some parts, as in `optimizer,lookups`."""
     sparse: bool = False
+    """Updates only the rows that a step touched, in `nn.Embedding` and `nn.EmbeddingBag` of 10,000 rows or more."""
     compile: bool = False
+    """Runs the loss through `torch.compile`. The first step and an epoch's short last batch run eagerly."""
     cuda_graphs: bool = False
+    """Replays a whole step as one CUDA graph, with or without `compile`."""
     compile_cache: bool = False
+    """In JAX, keeps up to 1 GiB of compiled programs in your cache folder, unless you have set up a cache yourself."""
     channels_last: bool = False
+    """Lays out 2-D convolutions with the channels innermost."""
     resident: bool = False
+    """Keeps arrays on the GPU, and decodes each row of a `Dataset` only once."""
     group_by_length: bool = False
+    """Makes batches from rows of similar lengths, and trims their padding."""
     micro_batch_size: Count | None = None
+    """The most rows on one device at a time. Gradients are accumulated, so the step stays the same."""
     checkpoint_activations: bool = False
+    """Saves memory by computing activations again in the backward pass."""
     batch_norm: Literal["synced", "local"] = "synced"
+    """Takes batch norm's statistics from the global batch (`synced`), or from each rank's micro-batch (`local`)."""
     devices: Count = 1
+    """The GPUs on each node, or the processes on a CPU."""
     nodes: Count = 1
+    """The nodes of a Slurm job to train on."""
     strategy: Literal["ddp", "fsdp", "dp"] = "ddp"
+    """How devices share the work. `ddp` gives each a copy of the model, `fsdp` shards it, and `dp` is DataParallel."""
     shard_tables: bool = False
+    """Spreads the rows of large embedding tables over the ranks."""
     threads: Count | None = None
+    """The CPU threads of each rank. By default the ranks share all cores, and a single rank keeps your
+    `torch.set_num_threads`. If a core is left over, batches are read ahead on it."""
     workers: Annotated[int, Field(ge=0)] = 0
+    """The processes that decode rows for each rank."""
 
     eval_every: Positive = 1
+    """The epochs between two validations. There is always one at the end."""
     target: float | None = None
+    """Stops the run when validation reaches this quality."""
     patience: Count | None = None
+    """Stops the run after this many validations in a row without a new best."""
     max_steps: Count | None = None
+    """Stops the run after this many steps, and leaves a checkpoint. It does not shorten the schedule."""
     checkpoint_seconds: Positive = 600
+    """The time between two checkpoints."""
     stall_seconds: Annotated[float, Field(ge=1)] = 600
+    """The time without progress after which a run counts as hung, and is ended."""
 
-    command_choices: tuple[str, ...] = ()  # as NAME=VALUE, for the marks of a command that `scale` tunes
+    command_choices: tuple[str, ...] = ()
+    """Only in the records of a command's search: the value of each `{NAME=a|b}` mark, as `NAME=VALUE`."""
 
     def __init__(self, /, **settings: Any) -> None:
         for key in settings:
