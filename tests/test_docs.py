@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import runpy
 import shutil
 import subprocess
 import tomllib
@@ -15,9 +16,12 @@ import pyarrow.parquet as pq
 import pytest
 import toys
 from snippets import PAGES, ROOT, blocks, commands, needs_a_cluster
+from typer.main import get_command
 
 import rampup
+from rampup.cli.app import app
 from rampup.launch.sites import load_site
+from rampup.recipe.recipe import optimizer_names
 
 pytestmark = pytest.mark.usefixtures("shared_launcher")
 
@@ -32,7 +36,8 @@ def write(path, **columns):
 @pytest.fixture(autouse=True)
 def files(tmp_path, cache, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "model.py").write_text(blocks("README", "python")[1])
+    (tmp_path / "model.py").write_text(blocks("first-search", "python")[0])
+    (tmp_path / "longer.yaml").write_text(*blocks("no-gain", "yaml"))
     for name, sample in {"days": "days", "runs/old": "sweep", "runs/new": "sweep", "search": "search"}.items():
         shutil.copytree(SAMPLES / sample, tmp_path / name)
     log = (SAMPLES / "log.csv").read_text()
@@ -88,7 +93,7 @@ ROWS = "import rampup, pyarrow.parquet as pq, numpy as np\n"
 ROWS += "x, y = x_valid, y_valid = [np.stack(each.to_numpy()) for each in pq.read_table('rows')]\n"
 
 
-def test_the_readmes_workload_learns(tmp_path):
+def test_the_tutorials_workload_learns(tmp_path):
     assert rampup.train(tmp_path / "model.py", epochs=1, out=tmp_path / "run")["metrics"]["valid"]["accuracy"] > 0.8
 
 
@@ -142,8 +147,7 @@ def test_the_lightning_line_gives_the_loaders_batch():
     from lightning_toys import Module, loaders
 
     train, valid = loaders()
-    for page, number in (("trainers", 0), ("README", 0)):
-        assert ran(page, number, Module=Module, loader=train, valid_loader=valid)["workload"].recipe.batch_size == 16
+    assert ran("trainers", 0, Module=Module, loader=train, valid_loader=valid)["workload"].recipe.batch_size == 16
 
 
 def test_the_trainers_line_gives_its_arguments():
@@ -166,9 +170,9 @@ def test_the_own_loop_has_a_batch_for_each_of_the_schedulers_steps():
 def test_the_technique_builds_its_optimizer_and_is_registered_as_one():
     import torch
 
-    built = ran("techniques", 0)["technique"].for_torch([{"params": [torch.zeros(1)]}], rampup.Recipe(lr=0.5))
+    built = ran("own-technique", 0)["technique"].for_torch([{"params": [torch.zeros(1)]}], rampup.Recipe(lr=0.5))
     assert built.param_groups[0]["lr"] == 0.5
-    assert list(tomllib.loads(*blocks("techniques", "toml"))["project"]["entry-points"]["rampup.techniques"]) == [
+    assert list(tomllib.loads(*blocks("own-technique", "toml"))["project"]["entry-points"]["rampup.techniques"]) == [
         "optimizer.nadam"
     ]
 
@@ -178,11 +182,59 @@ def test_the_site_loads(tmp_path):
     assert load_site("lab.toml").gpus_per_node == 8
 
 
+def test_the_scripts_pattern_finds_the_last_score_of_its_output():
+    (words,) = commands("scripts")
+    assert re.findall(words[words.index("--valid") + 1], *blocks("scripts", "text"))[-1] == "0.947"
+
+
+@pytest.mark.slow
+def test_the_first_search_goes_as_the_tutorial_shows(quick_command):
+    done = quick_command("scale", "model.py", "--out", "first")
+    assert "kept: " in done.stdout
+    for words in ("Rows: 40,000 train", "Reference", "The smallest margin", "Probe", "Search for a", "Confirming"):
+        assert words in "".join(blocks("first-search", "text"))
+        assert words in done.stdout + done.stderr
+
+
+def as_built(page):
+    hook = runpy.run_path(str(ROOT / "docs/hooks/reference.py"))
+    return hook["on_page_markdown"](PAGES[page].read_text())
+
+
+def test_the_reference_describes_each_recipe_key_once():
+    described = re.findall(r"^\| `(\w+)` \| (?:unset|`[^`|]+`) \| \S.*\. \|$", as_built("recipes"), re.MULTILINE)
+    assert described == list(rampup.Recipe.model_fields)
+
+
+def test_the_description_of_optimizer_names_each_built_in_one():
+    description = rampup.Recipe.model_fields["optimizer"].description
+    assert set(re.findall(r"`(\w+)`", description)) == {*optimizer_names(), "own"}
+
+
+def test_the_reference_describes_every_command_and_flag():
+    sections = dict(section.split("\n", 1) for section in as_built("commands").split("\n## ")[1:])
+    waiting = [("rampup", get_command(app))]
+    for name, command in waiting:
+        inner = getattr(command, "commands", {}).items()
+        waiting += [(f"{name} {word}", each) for word, each in inner if not each.hidden]
+        assert command.help, name
+        for parameter in (each for each in command.params if not each.hidden):
+            assert parameter.help, (name, parameter.name)
+            assert parameter.help in sections[name].replace("`", ""), (name, parameter.name)
+            for flag in (each for each in parameter.opts if each.startswith("-")):
+                assert re.search(rf"^\| [^|]*`{flag}[ `]", sections[name], re.MULTILINE), (name, flag)
+
+
 def test_no_other_snippet_has_been_added():
-    counts = {(page, kind): len(blocks(page, kind)) for page in PAGES for kind in ("python", r"(?!sh|python)\w+")}
-    tested = {"README": 2, "frameworks": 2, "jax": 2, "loader": 1, "workloads": 2, "clusters": 1, "techniques": 1}
-    tested |= {"trainers": 2, "own-code": 1}
-    assert {page: count for (page, _), count in counts.items() if count} == tested
+    """Every `sh` block is run, and a `text` block only shows output."""
+    counts = {page: len(blocks(page, r"(?!sh|text)\w+")) for page in PAGES}
+    tested = {"first-search": 1, "frameworks": 2, "jax": 2, "loader": 1, "workloads": 2, "clusters": 1}
+    tested |= {"trainers": 2, "own-code": 1, "own-technique": 2, "no-gain": 1}
+    assert {page: count for page, count in counts.items() if count} == tested
+
+
+def text_of(path):
+    return as_built("commands") if path == PAGES["commands"] else path.read_text()
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -190,5 +242,5 @@ def test_every_link_leads_to_a_file_and_a_heading():
         for name, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if heading else [""]
+            titles = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE) if heading else [""]
             assert heading in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles], page

@@ -1,4 +1,4 @@
-"""The commands of the README and the cluster guide that need a cluster, at two ranks and two steps."""
+"""The commands of the manual that need a cluster, at two ranks and two steps."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from snippets import PAGES, blocks, commands, needs_a_cluster
 
 @pytest.mark.slow  # Each launcher also has a quicker test of its own.
 def test_the_documented_commands_run(cluster, login_node, tmp_path, monkeypatch):
-    (tmp_path / "model.py").write_text(blocks("README", "python")[1])
+    (tmp_path / "model.py").write_text(blocks("first-search", "python")[0])
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     for words in filter(needs_a_cluster, (words for page in PAGES for words in commands(page))):
         login_node.run(*words, cwd=tmp_path)
