@@ -94,3 +94,10 @@ def test_the_workshop_runs_from_top_to_bottom_at_a_small_size(tmp_path, monkeypa
     assert printed.count(": HR@10 ") == 9, printed
     assert "reached_target: " in printed
     assert sum("image/png" in each.get("data", ()) for each in outputs) == 5
+
+
+@pytest.mark.slow
+def test_a_sweep_times_a_standard_model_beside_an_outside_program(tmp_path):
+    runs = rampup.bench(EXAMPLES / "outside_programs.yml", out=tmp_path, quiet=True)["runs"]
+    assert [(run["benchmark"], run["status"]) for run in runs] == [("quartznet", "completed"), ("script", "completed")]
+    assert runs[1]["metrics"]["microseconds"]["median"] > 0

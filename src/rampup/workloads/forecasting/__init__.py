@@ -50,7 +50,7 @@ def tft(
     if not any((own == 0).sum() >= history + horizon for own in splits):
         raise _too_short(data, table, history, horizon)
     encoding = Encoding.of(table, splits)
-    cut = Windows(table, encoding, history, horizon)
+    cut = Windows(table, encoding, history, horizon, season)
     starts = cut.by_split(splits, windows or (_TINY_WINDOWS if tiny else _PUBLISHED_WINDOWS) if data else count)
     if data and not len(starts["valid"]):
         raise _too_short(data, table, history, horizon)
@@ -73,7 +73,7 @@ def tft(
         final_metrics=partial(_seasonal_naive, min(season, history)),
         predict=_quantiles,
         open_rows=lambda path: _horizons_to_come(
-            read_series(path, options, table.layout) if path else table, table.step, encoding, history, horizon
+            read_series(path, options, table.layout) if path else table, table.step, encoding, history, horizon, season
         ),
         export_files=lambda: {"preprocessing.json": json.dumps(about, indent=2)},
         eval_batch_size=1024,
@@ -101,13 +101,15 @@ def _synthetic(windows: int, length: int) -> SeriesTable:
     return SeriesTable(series, layout, Step(3_600_000_000, "us"), ["synthetic"], np.zeros(1, np.int64), [])
 
 
-def _horizons_to_come(table: SeriesTable, step: Step, encoding: Encoding, history: int, horizon: int) -> Batch:
+def _horizons_to_come(
+    table: SeriesTable, step: Step, encoding: Encoding, history: int, horizon: int, season: int
+) -> Batch:
     """One window for each series, whose horizon follows its last value."""
     if table.step != step:
         raise InputError(f"{table.file_names[0]} has steps of {table.step}, and the model knows {step}. Resample it.")
     latest = {each.name: each for each in table.series}  # Of one that was split at its gaps, the last part.
     series = [_with_its_horizon(each, table, history, horizon) for each in latest.values()]
-    cut = Windows(table._replace(series=series), encoding, history, horizon)
+    cut = Windows(table._replace(series=series), encoding, history, horizon, season)
     times = np.stack([each.times[history:] for each in series])
     texts = np.datetime_as_string(times, "s").astype(object) if step.unit else times
     return cut.at(cut.offsets[:-1] + history) | {"series": np.array(list(latest), object), "times": texts}

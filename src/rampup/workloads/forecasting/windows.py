@@ -115,15 +115,24 @@ def _columns(table: SeriesTable, series: Series) -> dict[str, dict[str, NDArray[
                 f"{file}: {covariate.name} changes within {series.name}, so it is not static. Call it observed."
             )
         columns[covariate.role][covariate.name] = values[:1] if covariate.role == "static" else values
-    columns["known"]["(place in the window)"] = np.zeros(len(series.times))  # Each window fills it in.
+    places = (
+        ["(place in the window)"]
+        if table.step.unit
+        else ["(season, sine)", "(season, cosine)", "(place in the window)"]
+    )
+    columns["known"] |= dict.fromkeys(places, np.zeros(len(series.times)))  # Each window fills them in.
     return columns
 
 
 class Windows:
     """Cuts them from all series, which lie end to end. A row's number says where its horizon begins."""
 
-    def __init__(self, table: SeriesTable, encoding: Encoding, history: int, horizon: int) -> None:
+    def __init__(self, table: SeriesTable, encoding: Encoding, history: int, horizon: int, season: int) -> None:
         self._history, self._horizon, self.series = history, horizon, table.series
+        steps = np.arange(-history, horizon)
+        angles = 2 * np.pi * steps / season
+        in_season = [] if table.step.unit else [np.sin(angles), np.cos(angles)]  # in place of a calendar
+        self._places = np.column_stack([*in_season, steps / horizon])
         arrays = [encoding.arrays(table, each) for each in table.series]
         self._values = {role: np.concatenate([each[role] for each in arrays]) for role in ROLES}
         self.offsets = np.cumsum([0, *(len(each.times) for each in table.series)])
@@ -156,7 +165,7 @@ class Windows:
         times = starts[:, None] + np.arange(-self._history, self._horizon)
         series = np.searchsorted(self.offsets, starts, side="right") - 1
         known, observed = self._values["known"][times], self._values["observed"][times[:, : self._history]]
-        known[..., -1] = np.arange(-self._history, self._horizon) / self._horizon
+        known[..., -self._places.shape[1] :] = self._places
         scale = self._trained_scales[series]
         for row in np.flatnonzero(np.isnan(scale)):  # A new series has only its history to go by.
             scale[row] = _spread(observed[row, :, 0])
