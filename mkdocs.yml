@@ -19,6 +19,7 @@ theme:
       scheme: slate
 
 plugins: [search]
+extra_css: [manual.css]
 
 markdown_extensions:
   - pymdownx.highlight

@@ -31,6 +31,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
+    markdown = markdown.replace("\\|", "|")  # GitHub needs that escape for code in a table, and MkDocs would show it.
     if page.file.src_uri.startswith(f"{_FOLDER}/"):
         return markdown
     return _LINK_OUT.sub(lambda found: f"]({_page_of(found[1])}", markdown)
