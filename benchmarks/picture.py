@@ -1,4 +1,4 @@
-"""Redraws the README's picture: the top of the report of the workshop's `scale` on MovieLens-100K. It needs Chromium.
+"""Redraws the tutorial's picture: the top of the report of the workshop's `scale` on MovieLens-100K. It needs Chromium.
 
 python benchmarks/picture.py
 """

@@ -16,10 +16,12 @@ import pyarrow.parquet as pq
 import pytest
 import toys
 from snippets import PAGES, ROOT, blocks, commands, needs_a_cluster
+from stores import serving
 from typer.main import get_command
 
 import rampup
 from rampup.cli.app import app
+from rampup.launch.local import LocalLauncher
 from rampup.launch.sites import load_site
 from rampup.recipe.recipe import optimizer_names
 
@@ -58,8 +60,20 @@ def files(tmp_path, cache, monkeypatch):
         write(tmp_path / name / "0.parquet", x=pa.FixedSizeListArray.from_arrays(x.ravel(), 6), y=y)
 
 
+@pytest.fixture
+def bucket(cache, monkeypatch):
+    with serving("s3") as store:
+        for name, value in store.variables.items():
+            monkeypatch.setenv(name, value)
+        store.put(cache / "ml-1m", "ml-1m")
+        monkeypatch.setattr("rampup.launch.executor.LocalLauncher", LocalLauncher)  # Its ranks have those variables.
+        yield
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
-def test_the_commands_of_a_page_run(page, quick_command, tmp_path):
+def test_the_commands_of_a_page_run(page, quick_command, tmp_path, request):
+    if any("s3://" in block for block in blocks(page, "sh")):
+        request.getfixturevalue("bucket")
     lines = [words for words in commands(page) if not needs_a_cluster(words)]
     for words in lines:
         if words[0] == "make":  # CI calls `make test` itself.

@@ -15,6 +15,7 @@ EXTRAS = {
     "trainer": ("accelerate", "transformers"),
     "tensorflow": ("tensorflow",),
     "dali": ("nvidia.dali",),
+    "mlflow": ("mlflow", "sqlalchemy", "alembic"),
     "wandb": ("wandb",),
     "tensorboard": ("tensorboard",),
     "images": ("PIL", "lmdb"),

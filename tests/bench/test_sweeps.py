@@ -125,7 +125,9 @@ def test_the_page_sorts_needs_no_network_and_keeps_text_as_text(measured):
         assert table.locator("td:nth-child(3)").all_inner_texts() == ["100"] * 4 + ["20"] * 4 + ["9"] * 4
         assert page.get_by_role("heading", name="<b>=1</b>").count() == 1
         assert page.locator("i").count() == 0
-        assert page.locator("svg").count() == 3
+        assert page.locator("svg").count() == 4
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert requests == [address]
     assert errors == []
     assert {row["param.x"] for row in csv.DictReader((measured[0] / "sweep.csv").open())} == {"", "'=cmd()", "<i>$x$"}

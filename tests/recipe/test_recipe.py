@@ -69,7 +69,7 @@ def test_steps_tile_the_run_and_a_resume_continues_them(rows, batch_size, epochs
         ({"lr": float("nan")}, "finite"),
         ({"betas": (0.9, 1)}, "less than 1"),
         ({"precision": "fp8"}, "'bf16'"),
-        ({"optimizer": "adma"}, "Choose adam, adamw, lamb, lars, muon, sgd, soap or own"),
+        ({"optimizer": "adma"}, "Choose adam, adamw, lamb, lars, muon, novograd, sgd, soap or own"),
         ({"fused": "all"}, "true, false, or any of optimizer"),
         ({"grow_batch": 4}, "needs decay"),
     ],

@@ -1,4 +1,5 @@
 import json
+import socket
 import struct
 
 import pytest
@@ -75,3 +76,53 @@ def test_a_resume_goes_on_as_the_same_run(tmp_path):
 
     (other := tmp_path / "other").mkdir()
     assert _lasting_id(tmp_path) == _lasting_id(tmp_path) != _lasting_id(other)
+
+
+@pytest.fixture
+def mlflow_runs(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+
+    def read():
+        from mlflow import MlflowClient
+
+        client = MlflowClient()
+        return client, client.search_runs([client.get_experiment_by_name("rampup").experiment_id])
+
+    return read
+
+
+def test_a_resume_continues_the_same_mlflow_run(quick_command, toys_file, mlflow_runs):
+    words = ["train", f"{toys_file}:mlp", "--set=valid_rows=50", "--out=run", "--track=mlflow", "--json"]
+    quick_command(*words, "--set=max_steps=20")
+    result = json.loads(quick_command(*words, "--resume").stdout)
+    client, (run,) = mlflow_runs()
+    history = sorted((each.step, each.value) for each in client.get_metric_history(run.info.run_id, "valid/accuracy"))
+    assert history == [(each["step"], each["quality"]) for each in result["curve"]]
+    assert (run.info.status, run.info.run_name, run.data.metrics["steps"]) == ("FINISHED", "run", 50)
+    assert (run.data.params["max_steps"], run.data.tags["latest.max_steps"]) == ("20", "None")
+
+
+@pytest.mark.slow
+def test_a_search_is_a_parent_with_its_trials_in_mlflow(quick_command, toys_file, mlflow_runs, tmp_path):
+    words = ["scale", f"{toys_file}:improvable", "--set=epochs=1", "--out=search", "--track=mlflow", "--json"]
+    outcome = json.loads(quick_command(*words).stdout)
+    quick_command(*words, "--resume")
+    _, runs = mlflow_runs()
+    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    children = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
+    assert parent.data.params["verdict"] == outcome["verdict"]
+    assert len({run.info.run_name for run in children}) == len(runs) - 1 >= len(outcome["search"]) > 0
+    assert {trial["valid"] for trial in outcome["reference"]} <= {
+        run.data.metrics.get("metrics/valid/accuracy") for run in children
+    }
+
+
+def test_a_tracker_that_is_down_costs_a_warning_without_its_password(quick_command, toys_file, monkeypatch):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:{KEY}@127.0.0.1:{refusing.getsockname()[1]}")
+        done = quick_command("train", f"{toys_file}:mlp", "--track=mlflow", "--json")
+    assert json.loads(done.stdout)["status"] == "completed"
+    assert "Warning: the run is not in mlflow" in done.stderr
+    assert KEY not in done.stderr

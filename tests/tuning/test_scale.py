@@ -90,14 +90,16 @@ def test_the_report_shows_everything_in_a_browser_and_keeps_text_as_text(scaled,
     command = [browser, *flags.split(), f"--user-data-dir={tmp_path}", (scaled[0] / "report.html").as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     assert scaled[1]["summary"] in page
-    assert page.count("<svg") == 3
+    assert page.count("<svg") == 4
     assert "synthetic &lt;b&gt;toy&lt;/b&gt;" in page
     assert "<script" not in page
     assert not re.search(r'(src|href)="(?!#|data:)', page)
     assert all(
         part in page
         for part in (
-            "The ladder",
+            "Faster, and the quality held",
+            "What to do next",
+            "From prototype to winner",
             "What each technique gave",
             "Peak memory",
             "Fused optimizer",

@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rampup.buckets import address_of
 from rampup.disk import expanded
 from rampup.errors import InputError
 from rampup.loader.parquet.files import ParquetFiles, is_parquet
 from rampup.loader.sources import MEMORY_BUDGET, byte_size
 from rampup.readers import fetching
 from rampup.readers.cache import SEAL, cache_entry, cached, content_digest, making_folder
+from rampup.readers.copies import on_disk
 from rampup.readers.inspection import describe_files
 from rampup.readers.logs.prepared import Manifest, Prepared
 from rampup.readers.logs.preparing import prepare as prepare_log
@@ -34,6 +36,8 @@ _MOVING = f"{_WHOLE}.json"  # lists its files while they move up
 
 def locate(data: str | Path, display: Display) -> str:
     """The absolute form of a path or a pattern; or the folder of a published data set, fetched if need be."""
+    if address := address_of(data):
+        return str(address)
     path = expanded(data)
     if str(data) and (path.exists() or next(glob.iglob(str(path), recursive=True), None)):  # noqa: PTH207
         return str(path.absolute())
@@ -60,7 +64,7 @@ def prepare(
 ) -> dict[str, Any]:
     """With `shuffle`, Parquet is rewritten with all its columns, unless a setting says that it is a log."""
     display = Display()
-    places, options = [locate(each, display) for each in data], _options(settings)
+    places, options = [on_disk(locate(each, display)) for each in data], _options(settings)
     out = _free(out)
     with display.working("Preparing"):
         log = None if shuffle and not settings and _is_plain_parquet(places) else prepare_log(places, options)
@@ -84,7 +88,7 @@ def prepare(
 def prepare_days(data: Sequence[str], settings: Mapping[str, Any], out: Path | None) -> dict[str, Any]:
     require_known(settings, LogOptions, SessionOptions)
     display = Display()
-    places, out = [locate(each, display) for each in data], _free(out)
+    places, out = [on_disk(locate(each, display)) for each in data], _free(out)
     if holds_days(Path(places[0])):
         raise InputError(f"{data[0]} is in sessions by day already. Use it as --data.")
     with display.working("Preparing"):
@@ -98,7 +102,7 @@ def prepare_days(data: Sequence[str], settings: Mapping[str, Any], out: Path | N
 def inspect(data: Sequence[str], settings: Mapping[str, Any], budget: str | None) -> dict[str, Any]:
     """A raw log is described as it is once prepared. Parquet is described as it lies, and as a log if it is one."""
     display, budget_bytes = Display(), byte_size(budget or MEMORY_BUDGET)
-    places, options = [locate(each, display) for each in data], _options(settings)
+    places, options = [on_disk(locate(each, display)) for each in data], _options(settings)
     with display.working("Reading"):
         if not _is_plain_parquet(places):
             log = prepare_log(places, options)

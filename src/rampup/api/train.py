@@ -1,8 +1,8 @@
 """`rampup train`."""
 
 from collections.abc import Sequence
-from contextlib import closing
-from functools import partial
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from rampup.api.request import PathLike, build_spec, require_alone
@@ -13,6 +13,7 @@ from rampup.recipe import Recipe
 from rampup.report.live import Display
 from rampup.report.tracking import checked_trackers, tracked
 from rampup.runs.folder import RunFolder, out_path
+from rampup.runs.mirror import Mirror
 from rampup.runs.results import Result
 from rampup.runs.spec import RunSpec
 from rampup.workload import Workload
@@ -28,6 +29,7 @@ def train(
     resume: bool = False,
     same_code: bool = False,
     init_from: PathLike | None = None,
+    mirror_to: str | None = None,
     dry_run: bool = False,
     track: Sequence[str] = (),
     quiet: bool = False,
@@ -44,8 +46,9 @@ def train(
         resume: Continue the run in `out`, if there is one.
         same_code: The code has changed since that run began, but in no way that could change its result.
         init_from: A finished run whose weights to start from.
+        mirror_to: A folder in a bucket that gets the checkpoints too, and from which `resume` fetches them.
         dry_run: Load everything and describe the run, but train nothing and store nothing.
-        track: "wandb" or "tensorboard" or both, to send the run there too.
+        track: Any of "mlflow", "tensorboard" and "wandb", to send the run there too.
         quiet: Show no progress.
         changes: Any recipe key, such as `batch_size` or `devices`, or an option of the workload.
 
@@ -61,9 +64,19 @@ def train(
             require_alone("--dry-run")
             with closing(runner):
                 return {"status": "dry_run", **runner.describe(spec).model_dump(mode="json")}
-        given_path = partial(out_path, out, spec.workload, "train", resume)
-        path = partial(group.default_path, spec) if out is None and not resume else given_path
-        with closing(runner), group.claim(path, spec, resume or group.restarted) as folder:
+        mirror = Mirror(mirror_to) if mirror_to else None
+
+        def path() -> Path:
+            chosen = (
+                group.default_path(spec)
+                if out is None and not resume
+                else out_path(out, spec.workload, "train", resume)
+            )
+            return mirror.bring(chosen, resume or group.restarted) if mirror else chosen
+
+        with closing(runner), group.claim(path, spec, resume or group.restarted) as folder, ExitStack() as stack:
+            if mirror and group.world.rank == 0:
+                stack.enter_context(mirror.following(folder, runner.say))
             earlier = Result.read_if_sound(folder.result)
             if earlier and earlier.is_complete(spec.settings.get("max_steps")):
                 runner.run(folder, "Comparing")  # It trains nothing, and refuses other work.

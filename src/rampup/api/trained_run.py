@@ -6,6 +6,7 @@ from typing import Any
 
 from rampup.api.request import PathLike, build_spec, require_alone
 from rampup.api.runner import Runner
+from rampup.buckets import address_of
 from rampup.disk import expanded, making
 from rampup.errors import InputError, RunError
 from rampup.runs.files import Stored
@@ -28,7 +29,7 @@ def spec_for_trained(run: PathLike, workload: Workload | PathLike | None, change
         raise InputError(f"{run} holds a run of `rampup {trained.kind}`. Give the folder of a finished `rampup train`.")
     workload = workload or _where_now(trained, folder)
     data = trained.where_now(trained.data, folder.path)
-    if data and not Path(data).exists() and not set(data) & set("*?["):
+    if data and not address_of(data) and not Path(data).exists() and not set(data) & set("*?["):
         raise InputError(f"The run's data {trained.data} is gone, and ids and classes come from it. Put it back.")
     given = build_spec(workload, None, result.recipe.replace(**PLAINEST), 0, None, changes)
     if given.auto_batch:

@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from textwrap import fill
 
 import matplotlib
 from markupsafe import Markup
@@ -12,7 +13,7 @@ from matplotlib.ticker import NullFormatter
 
 from rampup.bench.comparing import Change
 from rampup.bench.results import THROUGHPUT, Curve, Row, Sweep
-from rampup.report.charts import PALETTE, STYLE, as_svg
+from rampup.report.charts import PALETTE, STYLE, WIDTH, as_svg
 from rampup.report.page import template
 from rampup.runs.files import write_text
 from rampup.runs.tables import inert
@@ -48,7 +49,7 @@ def render(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
     with matplotlib.rc_context(STYLE):
         for name, rows in list(sections.items())[:_MOST_CHARTS]:
             curves = [each for each in sweep.curves if each.benchmark == name]
-            charts[name] = [Markup(as_svg(figure)) for figure in (_bars(rows), _curves(curves)) if figure]
+            charts[name] = [Markup(as_svg(figure)) for figure in (_bars(rows), *_curves(curves)) if figure]
     machines = {f"{row.system} {row.machine.device}": row for row in sweep.runs if row.machine}
     return template("sweep.html").render(
         sweep=sweep, sections=sections, charts=charts, machines=machines.values(), comparisons=comparisons
@@ -61,36 +62,45 @@ def _bars(rows: list[Row]) -> Figure | None:
     if len(rows) < 2:
         return None
     speeds = [row.metrics[THROUGHPUT] for row in rows]
-    figure = Figure((9, 0.9 + 0.26 * len(rows)), layout="constrained")
+    figure = Figure((WIDTH, 0.7 + 0.45 * len(rows)), layout="constrained")
     axes, kinds = figure.subplots(), sorted({row.capability for row in rows})
     errors = [[each.median - each.low for each in speeds], [each.high - each.median for each in speeds]]
     colours = [PALETTE[kinds.index(row.capability)] for row in rows]
-    axes.barh(range(len(rows)), [each.median for each in speeds], xerr=errors, color=colours, error_kw={"linewidth": 1})
-    axes.set_yticks(range(len(rows)), [f"{row.system} {row.capability} {row.setting}"[:70] for row in rows])
-    axes.set(xlabel="Samples per second", ylim=(-0.6, len(rows) - 0.4))
+    axes.barh(range(len(rows)), [each.median for each in speeds], xerr=errors, color=colours, height=0.4)
+    for place, row in enumerate(rows):
+        label = f" {row.system} {row.capability} {row.setting}"[:56]
+        axes.text(0, place + 0.24, label, verticalalignment="bottom", fontsize=9, in_layout=False)
+    axes.set(xlabel="Samples per second", yticks=[], ylim=(-0.4, len(rows) - 0.3))
+    axes.locator_params("x", nbins=5)
     axes.xaxis.set_major_formatter(lambda value, _: amount(value))
     axes.grid(False, axis="y")
     return figure
 
 
-def _curves(curves: list[Curve]) -> Figure | None:
+def _curves(curves: list[Curve]) -> list[Figure]:
     if not curves:
-        return None
-    figure = Figure((9, 4), layout="constrained")
-    speed, efficiency = figure.subplots(1, 2)
+        return []
+    figures = [Figure((WIDTH, 3 + 0.2 * len(curves[: len(PALETTE)])), layout="constrained") for _ in range(2)]
+    speed, efficiency = (figure.add_subplot() for figure in figures)
     for curve, colour in zip(curves, PALETTE, strict=False):
         measured = [point for point in curve.points if point.samples_per_second]
         counts, projected = [point.devices for point in measured], [point for point in curve.points if point.projected]
-        speed.plot(counts, [point.samples_per_second for point in measured], "o-", color=colour, label=curve.label[:50])
-        speed.plot([point.devices for point in projected], [point.projected for point in projected], ":", color=colour)
-        efficiency.plot(counts, [100 * (point.efficiency or 0) for point in measured], "o-", color=colour)
-    speed.set(ylabel="Samples per second (dotted: projection)", ylim=(0, None))
+        label = fill(curve.label[:84], 42)
+        speed.plot(counts, [point.samples_per_second or 0 for point in measured], "o-", color=colour, label=label)
+        speed.plot(
+            [point.devices for point in projected], [point.projected or 0 for point in projected], ":", color=colour
+        )
+        efficiency.plot(counts, [100 * (point.efficiency or 0) for point in measured], "o-", color=colour, label=label)
+    speed.set(ylabel="Samples per second\n(dotted: an estimate)", ylim=(0, None))
     speed.yaxis.set_major_formatter(lambda value, _: amount(value))
-    efficiency.set(ylabel=f"Efficiency of {curves[0].scaling} scaling, %", ylim=(0, max(105, efficiency.get_ylim()[1])))
+    efficiency.set(ylabel="% of a perfect speed-up", ylim=(0, max(105, efficiency.get_ylim()[1])))
     for axes in (speed, efficiency):
         axes.set_xscale("log", base=2)
-        axes.set_xlabel("Devices")
+        axes.set_xlabel(
+            "Devices, each with a whole batch" if curves[0].scaling == "weak" else "Devices, sharing one batch"
+        )
         axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
-    figure.legend(loc="outside lower center", ncols=3)
-    return figure
+    for figure in figures:
+        figure.legend(loc="outside lower left")
+    return figures

@@ -119,6 +119,9 @@ def train(
     resume: options.Resume = False,
     same_code: options.SameCode = False,
     init_from: options.InitFrom = None,
+    mirror_to: Annotated[
+        str | None, Option(metavar="URL", help="Keep the checkpoints in s3:// or gs:// too. --resume fetches them.")
+    ] = None,
     dry_run: options.DryRun = False,
     track: options.Track = None,
     as_json: options.Json = False,

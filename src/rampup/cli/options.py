@@ -30,7 +30,9 @@ SameCode = Annotated[
 ]
 InitFrom = Annotated[Path | None, Option(metavar="RUN", help="Start from the weights of a finished run.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Load everything and show the plan, but do not train.")]
-Track = Annotated[list[str] | None, Option(help="Also send the run to wandb or tensorboard.", show_default=False)]
+Track = Annotated[
+    list[str] | None, Option(help="Also send the run to mlflow, tensorboard or wandb.", show_default=False)
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout, and all else on stderr.")]
 
 BatchSize = Annotated[str | None, _recipe_flag("The global batch, over all devices. For train, also auto.")]

@@ -11,9 +11,11 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from rampup.buckets import address_of
 from rampup.errors import InputError, unknown
 from rampup.extras import require_extras
 from rampup.faults.exceptions import blaming_the_workload
+from rampup.readers.copies import on_disk
 from rampup.recipe import Recipe
 from rampup.recipe.recipe import SHARED_NAMES
 from rampup.runs.modules import is_local
@@ -46,6 +48,8 @@ def load_workload(spec: RunSpec, given: Workload | None = None) -> Loaded:
             parameters = inspect.signature(found).parameters.values()
             defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
             _require_one_meaning(spec, [each.name for each in parameters])
+            if spec.data and not (given or file):  # The built-in workloads prepare their data on this machine.
+                options["data"] = on_disk(spec.data)
             arguments = _arguments(found, options, spec.workload)
             found = found(**arguments)
         elif options and isinstance(found, Workload):
@@ -149,7 +153,8 @@ def _convert(parameter: inspect.Parameter, value: Any) -> Any:
             return value
         kind = type(parameter.default)
     try:
-        return TypeAdapter(kind).validate_python(value)
+        converted = TypeAdapter(kind).validate_python(value)
+        return (isinstance(converted, Path) and address_of(value)) or converted
     except ValidationError as error:
         raise InputError(f"{parameter.name}={value!r} is not valid. {error.errors()[0]['msg']}.") from None
     except PydanticUserError:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rampup.buckets import Address, address_of, in_parallel, objects_at, root_of
 from rampup.disk import expanded
 from rampup.errors import InputError
-from rampup.loader.table_formats import refuse_tables
+from rampup.loader.table_formats import refuse_tables, refuse_tables_in_a_bucket
 
 PathLike = str | os.PathLike[str]
 
@@ -27,20 +28,33 @@ def is_hidden(name: str) -> bool:
 def find_files(
     places: Sequence[PathLike], wanted: Callable[[Path], bool], what: str, hidden: Callable[[str], bool] = is_hidden
 ) -> list[Found]:
-    """The files in the order given, and those of one folder or pattern in the order of their paths.
+    """As `find_in_place`, for a reader that needs the files on a disk."""
+    for address in filter(None, map(address_of, places)):
+        raise InputError(f"Only Parquet can be read in place from {address}. Copy the data to a disk.")
+    return find_in_place(places, wanted, what, hidden)
+
+
+def find_in_place(
+    places: Sequence[PathLike], wanted: Callable[[Path], bool], what: str, hidden: Callable[[str], bool] = is_hidden
+) -> list[Found]:
+    """The files or objects in the order given, and those of one folder or pattern in the order of their paths.
 
     Folders are searched at any depth for `wanted` files, passing over `hidden` names.
     """
     found = []
     for place in places:
-        path = expanded(place)
-        if "://" in str(place):
-            raise InputError("A URL cannot be read in place. Download or mount the data, and give its path.")
+        path = address_of(place) or expanded(place)
+        if "://" in str(place) and not isinstance(path, Address):
+            raise InputError(
+                "Of URLs, only s3:// and gs:// can be read. Download or mount the data, and give its path."
+            )
         try:
-            if not (files := sorted(_expand(path, wanted, hidden, len(places) > 1), key=lambda each: each.path.parts)):
+            expand = _expand_in_a_bucket if isinstance(path, Address) else _expand
+            if not (files := sorted(expand(path, wanted, hidden, len(places) > 1), key=lambda each: each.path.parts)):
                 problem = f"holds no {what}" if path.is_dir() else "does not exist"
                 problem = f"matches no {what}" if glob.has_magic(str(path)) else problem
-                raise InputError(f"{str(place)!r} {problem} (looked from {Path.cwd()}). Check the path.")
+                looked_from = "" if isinstance(path, Address) else f" (looked from {Path.cwd()})"
+                raise InputError(f"{str(place)!r} {problem}{looked_from}. Check the path.")
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
         found += files
@@ -61,14 +75,37 @@ def _expand(
     else:
         root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        # A pattern that spells out an ending has said what it wants.
-        ending = path.suffix if path.suffix and not glob.has_magic(path.suffix) else None
+        ending = _ending_of(path)
     visible = [match for match in matches if not any(map(hidden, match.relative_to(root).parts))]
     files = [file for match in visible for file in walk(match, hidden)]
     refuse_tables(files)
-    while among_others and "=" in root.name:  # Of several partitions, each is named by its own folder.
+    root = _naming_root(root, among_others).absolute()
+    return {Found(file.absolute(), root) for file in files if file.suffix == ending or wanted(file)}
+
+
+def _expand_in_a_bucket(
+    path: Path, wanted: Callable[[Path], bool], hidden: Callable[[str], bool], among_others: bool
+) -> set[Found]:
+    root, objects = root_of(Address(path)), [each.address for each in objects_at(Address(path))]
+    if objects == [path]:
+        return {Found(path, path.parent)}
+    files = [file for file in objects if not any(map(hidden, file.parts[len(root.parts) :]))]
+    refuse_tables_in_a_bucket(root, objects)
+    ending, named_from = None if root == path else _ending_of(path), _naming_root(root, among_others)
+    are_wanted = in_parallel(lambda file: file.suffix == ending or wanted(file), files)
+    return {Found(file, named_from) for file in itertools.compress(files, are_wanted)}
+
+
+def _ending_of(pattern: Path) -> str | None:
+    """A pattern that spells out an ending has said what it wants."""
+    return pattern.suffix if pattern.suffix and not glob.has_magic(pattern.suffix) else None
+
+
+def _naming_root(root: Path, among_others: bool) -> Path:
+    """Of several partitions, each is named by its own folder."""
+    while among_others and "=" in root.name:
         root = root.parent
-    return {Found(file.absolute(), root.absolute()) for file in files if file.suffix == ending or wanted(file)}
+    return root
 
 
 def walk(path: Path, hidden: Callable[[str], bool]) -> Iterator[Path]:

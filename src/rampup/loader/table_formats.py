@@ -4,8 +4,10 @@ import glob
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
+from rampup.buckets import Address, DeniedError, in_parallel, listing, matches
 from rampup.errors import InputError
 
 # What each format keeps in its table's folder, by its specification.
@@ -36,7 +38,30 @@ def refuse_tables(files: Collection[Path]) -> None:
         for pattern, name in _LOGS.items():
             if glob.glob(pattern, root_dir=folder):  # noqa: PTH207
                 raise _refusal(folder, name)
-    for path in (*folders, *files):
+    _refuse_by_name([*folders, *files])
+
+
+def refuse_tables_in_a_bucket(root: Address, objects: Collection[Address]) -> None:
+    """The logs may lie among the objects, or in a folder above them."""
+
+    def listed(folder: Address) -> list[Address]:
+        with suppress(DeniedError):  # Rights often end at the data's own folder.
+            return [each.address for each in listing(folder, recursive=False, folders=True)]
+        return []
+
+    logs = {folder / Path(pattern).parts[0] for folder in (root, *root.parents[:-2]) for pattern in _LOGS}
+    above = [entry for entries in in_parallel(listed, logs) for entry in entries]
+    paths = {path for entry in (*objects, *above) for path in (entry, *entry.parents[:-2])}
+    for pattern, name in _LOGS.items():
+        parts = Path(pattern).parts
+        for path in paths:
+            if matches(path.parts[-len(parts) :], parts):
+                raise _refusal(path.parents[len(parts) - 1], name)
+    _refuse_by_name(sorted(paths))
+
+
+def _refuse_by_name(paths: Collection[Path]) -> None:
+    for path in paths:
         for expression, name in _NAMES.items():
             if expression.fullmatch(path.name):
                 raise _refusal(path, name)

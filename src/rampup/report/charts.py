@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import matplotlib
@@ -17,6 +18,7 @@ from rampup.tuning.outcome import Outcome, Trial
 from rampup.wording import amount, duration, settings_text
 
 PROTOTYPE, WINNER = "#6b7280", "#0b6bcb"
+WIDTH = 4.2  # in inches. A chart keeps about its size on a phone, and two fit side by side on a laptop.
 PALETTE = (WINNER, "#e08a00", "#1a8a5a", "#a23bb5", "#c2372e", PROTOTYPE)
 _PARTS = ("data", "forward", "backward", "communication", "optimizer", "compiled step")
 STYLE: Any = {
@@ -42,14 +44,14 @@ def draw_charts(outcome: Outcome) -> dict[str, str]:
             figures["quality"] = _quality(outcome)
         measured = [each for each in outcome.probes if each.status == "completed"]
         if len({each.settings["batch_size"] for each in measured}) > 1:
-            figures["batch"] = _by_batch(measured, outcome.profiles["prototype"], outcome.prototype.batch_size)
+            figures |= _by_batch(measured, outcome.profiles["prototype"], outcome.prototype.batch_size)
         if profiled := {side: each for side, each in outcome.profiles.items() if each.profile}:
             figures["step"] = _step(profiled)
         return {name: as_svg(figure) for name, figure in figures.items()}
 
 
 def _quality(outcome: Outcome) -> Figure:
-    figure = Figure((9, 3.8), layout="constrained")
+    figure = Figure((WIDTH, 3.2), layout="constrained")
     axes = figure.subplots()
     for name, colour, trials in (("Prototype", PROTOTYPE, outcome.reference), ("Winner", WINNER, outcome.confirmation)):
         _curves(axes, [trial for trial in trials if trial.curve], name, colour)
@@ -57,9 +59,10 @@ def _quality(outcome: Outcome) -> Figure:
     if outcome.target is not None or levels:
         level, label = (np.mean(levels), "Winner's best") if outcome.target is None else (outcome.target, "Target")
         axes.axhline(float(level), color=WINNER, linestyle=":", linewidth=1, label=label)
-    axes.set(xscale="log", xlabel="Wall time (log scale)", ylabel=f"Validation {outcome.workload.quality_measure}")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(lambda value, _: f"{value:g} s")
+    axes.set(xscale="log", xlabel="Seconds (log scale)", ylabel=f"Validation {outcome.workload.quality_measure}")
+    first, last = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if last < 200 * first else (1,)))
+    axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.legend()
     return figure
@@ -76,30 +79,33 @@ def _curves(axes: Axes, trials: Sequence[Trial], name: str, colour: str) -> None
         axes.plot(times, quality.mean(axis=1), "o-", color=colour, markersize=3, label=f"{name}, {len(trials)} seeds")
 
 
-def _by_batch(measurements: Sequence[Measurement], prototype: Measurement, prototype_batch: int) -> Figure:
-    figure = Figure((9, 3.8), layout="constrained")
-    speed, memory = figure.subplots(1, 2)
+def _by_batch(measurements: Sequence[Measurement], prototype: Measurement, prototype_batch: int) -> dict[str, Figure]:
     series: dict[str, dict[int, Measurement]] = {}
     for each in measurements:
         others = {key: value for key, value in each.settings.items() if key != "batch_size"}
         series.setdefault(settings_text(others), {})[each.settings["batch_size"]] = each
     swept = {name: points for name, points in series.items() if len(points) > 1}
     lines = [(name, sorted(points.items()), PALETTE[n % 5]) for n, (name, points) in enumerate(swept.items())]
+    figures = {name: Figure((WIDTH, 3 + 0.2 * len(lines)), layout="constrained") for name in ("speed", "memory")}
+    speed, memory = (figure.subplots() for figure in figures.values())
     for name, points, colour in [("prototype", [(prototype_batch, prototype)], PROTOTYPE), *lines]:
         sizes = [size for size, _ in points]
-        speed.plot(sizes, [each.samples_per_second for _, each in points], "o-", color=colour, markersize=4, label=name)
-        memory.plot(sizes, [each.peak_memory_bytes / 1e9 for _, each in points], "o-", color=colour, markersize=4)
-    for axes, label in ((speed, "Samples per second"), (memory, "Peak memory per rank, GB")):
+        style: Any = {"marker": "o", "markersize": 4, "color": colour, "label": fill(name, 42)}
+        speed.plot(sizes, [each.samples_per_second for _, each in points], **style)
+        memory.plot(sizes, [each.peak_memory_bytes / 1e9 for _, each in points], **style)
+    for axes, label in ((speed, "Samples per second"), (memory, "Peak memory per device, GB")):
         axes.set_xscale("log", base=2)
-        axes.set(xlabel="Global batch size", ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
+        axes.set(xlabel="Batch size, over all devices", ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
+        axes.xaxis.set_major_locator(LogLocator(base=2, numticks=6))
         axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.0f}")
     speed.yaxis.set_major_formatter(lambda value, _: amount(value))
-    figure.legend(loc="outside lower center", ncols=2, fontsize=9)
-    return figure
+    for figure in figures.values():
+        figure.legend(loc="outside lower left")
+    return figures
 
 
 def _step(profiles: Mapping[str, Measurement]) -> Figure:
-    figure = Figure((9, 1.1 + 0.55 * len(profiles)), layout="constrained")
+    figure = Figure((WIDTH, 0.8 + 0.55 * len(profiles)), layout="constrained")
     axes = figure.subplots()
     parts = [each.profile.seconds_by_part for each in profiles.values() if each.profile]
     totals = np.array([sum(seconds.values()) for seconds in parts])
@@ -110,14 +116,14 @@ def _step(profiles: Mapping[str, Measurement]) -> Figure:
             continue
         shares = 100 * np.array([seconds.get(part, 0) for seconds in parts]) / totals
         bars = axes.barh(names, shares, left=left, color=colour, label=part, height=0.7)
-        labels = [f"{share:.0f}%" if share >= 4 else "" for share in shares]
+        labels = [f"{share:.0f}%" if share >= 12 else "" for share in shares]
         axes.bar_label(bars, labels, label_type="center", color="w")
         left += shares
     axes.set(xlim=(0, 100), xticks=[])
     axes.invert_yaxis()
     axes.grid(False)
     axes.spines[:].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(_PARTS))
+    figure.legend(loc="outside lower center", ncols=3, columnspacing=1, handlelength=1)
     return figure
 
 

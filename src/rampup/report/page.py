@@ -8,12 +8,24 @@ from rampup.report.charts import draw_charts
 from rampup.report.recipe_code import frameworks_of, left_behind, recipe_code
 from rampup.tuning.outcome import Outcome
 
+_HEADLINES = {
+    "kept": "Faster, and the quality held",
+    "reached_target": "Faster, and it reaches the target",
+    "same_result": "Faster, with the same result",
+    "worse": "The faster settings lost too much quality",
+    "inconclusive": "There is not enough evidence yet",
+    "no_gain": "Nothing faster was found",
+}
+
 
 def render(outcome: Outcome) -> str:
     charts = {name: Markup(svg) for name, svg in draw_charts(outcome).items()}
     frameworks = frameworks_of(outcome.workload) if outcome.is_confirmed and not outcome.workload.command else []
     code = {each: (recipe_code(outcome, each, "recipe.yaml"), left_behind(outcome, each)) for each in frameworks}
-    return template("scale.html").render(charts=charts, code=code, is_confirmed=outcome.is_confirmed, **dict(outcome))
+    headline = _HEADLINES[outcome.verdict] if outcome.learns else "The model does not learn"
+    return template("scale.html").render(
+        headline=headline, charts=charts, code=code, is_confirmed=outcome.is_confirmed, **dict(outcome)
+    )
 
 
 def template(name: str) -> Template:

@@ -5,13 +5,12 @@ import os
 import select
 import sys
 import time
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rampup.extras import require
-from rampup.runs.files import write_text
+from rampup.report.to_mlflow import Mlflow
 from rampup.runs.folder import RunFolder
 from rampup.runs.tail import Tail
 
@@ -19,7 +18,7 @@ from rampup.runs.tail import Tail
 class _Wandb:
     def __init__(self, folder: Path) -> None:
         defaults = {"ERROR_REPORTING": "false", "SILENT": "true", "PROJECT": "rampup", "NAME": folder.name}
-        defaults |= {"RUN_ID": _lasting_id(folder), "RESUME": "allow"}
+        defaults |= {"RUN_ID": RunFolder(folder).lasting_id(), "RESUME": "allow"}
         for name, value in defaults.items():
             os.environ.setdefault(f"WANDB_{name}", value)
         self._run = require("wandb").init(dir=folder)
@@ -28,7 +27,7 @@ class _Wandb:
     def log(self, values: dict[str, float], step: int) -> None:
         self._run.log({**values, "step": step})
 
-    def finish(self, config: dict[str, Any], summary: dict[str, float]) -> None:
+    def finish(self, config: dict[str, Any], summary: dict[str, float], status: str) -> None:
         self._run.config.update(config)
         self._run.summary.update(summary)
         self._run.finish()
@@ -47,17 +46,16 @@ class _TensorBoard:
         self._writer.add_event(event)
         self._step = step
 
-    def finish(self, config: dict[str, Any], summary: dict[str, float]) -> None:
+    def finish(self, config: dict[str, Any], summary: dict[str, float], status: str) -> None:
         self.log(summary, self._step)
         self._writer.close()
 
 
-def _lasting_id(folder: Path) -> str:
-    """Is made once for a run, so that a resume or a requeue goes on under the same one."""
-    path = RunFolder(folder).tracking_id
-    if not path.exists():
-        write_text(path, uuid.uuid4().hex)
-    return path.read_text()
+_KINDS: dict[str, type[_Wandb | _TensorBoard | Mlflow]] = {
+    "wandb": _Wandb,
+    "tensorboard": _TensorBoard,
+    "mlflow": Mlflow,
+}
 
 
 def _events(tail: Tail) -> Iterator[dict[str, Any]]:
@@ -79,16 +77,18 @@ def _numbers_in(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
 def _follow(folder: Path, position: int, name: str) -> None:
     tracker = None
 
-    def started() -> _Wandb | _TensorBoard:
+    def started() -> _Wandb | _TensorBoard | Mlflow:
         """Only once there is something to say, so that a run that is refused leaves nothing."""
-        return tracker or (_Wandb if name == "wandb" else _TensorBoard)(folder)
+        return tracker or _KINDS[name](folder)
 
     for event in _events(Tail(folder / "metrics.jsonl", position)):
         if "step" in event:
             values = event.get("metrics") or {key: event.get(key) for key in ("loss", "lr", "samples_per_second")}
             (tracker := started()).log(_numbers_in(values, f"{event['event']}/"), event["step"])
     if (ending := json.loads(sys.stdin.read() or "{}")) or tracker:
-        started().finish(ending.get("config") or {}, _numbers_in(ending.get("summary", {})))
+        summary = ending.get("summary", {})
+        status = summary.get("status", "completed") if ending else "failed"
+        started().finish(ending.get("config") or {}, _numbers_in(summary), status)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Sending a run to Weights & Biases or TensorBoard. Each tracker is a process of its own, so it cannot fail the run."""
+"""Sending a run to MLflow, TensorBoard or Weights & Biases. Each is a process of its own, so it cannot fail the run."""
 
 import json
 import os
@@ -11,8 +11,9 @@ from typing import Any
 
 from rampup.errors import unknown
 from rampup.runs.tail import Tail
+from rampup.secrets import redacted
 
-TRACKERS = ("wandb", "tensorboard")
+TRACKERS = ("mlflow", "tensorboard", "wandb")
 
 _PATIENCE_SECONDS = 120
 
@@ -47,5 +48,5 @@ def tracked(
                 problem = process.communicate(json.dumps(ending).encode(), _PATIENCE_SECONDS)[0].strip()
             process.kill()
             if process.wait():
-                text, key = problem.decode(errors="replace")[-300:], environment.get("WANDB_API_KEY")
+                text, key = redacted(problem.decode(errors="replace"))[-300:], environment.get("WANDB_API_KEY")
                 say(f"Warning: the run is not in {name}, since {text.replace(key, '(the key)') if key else text}")

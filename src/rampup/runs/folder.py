@@ -7,6 +7,7 @@ import json
 import os
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class RunFolder:
     output = _Entry("output.log")  # of a user's command
     timeline = _Entry("trace.json")  # of a profile, for Perfetto
     periods_plot = _Entry("periods.png")
-    tracking_id = _Entry(".tracking-id")  # under which trackers know the run
+    tracking_id = _Entry(".tracking-id")  # under which trackers and its mirror know the run
     batch_choice = _Entry("batch.json")
     checkpoints = _Entry("checkpoints")
     slurm = _Entry("slurm")  # what `submit` and the batch script write
@@ -69,6 +70,12 @@ class RunFolder:
     requeue = _Entry("requeue")  # left by a run that a scheduler stopped, for the batch script to act on
     trouble = _Entry(".trouble")  # exists as soon as any rank has failed
     cause = _Entry("failure.json")
+
+    def lasting_id(self) -> str:
+        """Is made once for a run, so that a resume or a requeue goes on under the same one."""
+        if not self.tracking_id.exists():
+            write_text(self.tracking_id, uuid.uuid4().hex)
+        return self.tracking_id.read_text()
 
     def saved_checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -162,6 +169,8 @@ def out_path(out: str | Path | None, workload: str, kind: str, resume: bool = Fa
     """The folder that `--out` names, or else a new one."""
     if out is None and resume:
         raise InputError("--resume needs --out, the folder of the run to continue.")
+    if "://" in str(out):
+        raise InputError("--out must be a folder on a disk. To keep a training in a bucket too, use --mirror-to.")
     return default_path(workload, kind) if out is None else expanded(out)
 
 

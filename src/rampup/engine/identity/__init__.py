@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from torch.utils._pytree import tree_map_only
 
+from rampup.buckets import Address
 from rampup.digests import digest
 from rampup.engine.backend import Backend
 from rampup.engine.context import RunContext
@@ -78,7 +79,7 @@ def _options(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> Optio
 
 def _is_path(value: Any) -> bool:
     if not isinstance(value, str):
-        return isinstance(value, Path)
+        return isinstance(value, Path) and not isinstance(value, Address)
     path = Path(value)
     is_path_like = bool(path.suffix) or len(path.parts) > 1
     return path.is_absolute() or (is_path_like and os.path.exists(value))  # noqa: PTH110

@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from rampup.buckets import address_of, objects_at, root_of
 from rampup.digests import digest
 from rampup.engine.context import RunContext
 from rampup.engine.identity.functions import captured, changed_by, function_of, is_users, names_in, writes_files
@@ -87,7 +88,9 @@ class _Content:
         self._note(len(source))
         if isinstance(source, Parquet):
             self._note([source.files.schema.names, [file.partition for file in source.files.files], source.fill_nulls])
-            self._files += [str(file.path) for file in source.files.files]
+            self._files += [str(file.path) for file in source.files.files if not file.source]
+            if source.files.has_objects:  # They go by their versions, so as not to be read an extra time.
+                self._note([file.stamp for file in source.files.files if file.source])
             self.holds_rows = True
         elif isinstance(source, Arrays):
             for name in sorted(source.columns, key=str):
@@ -320,6 +323,9 @@ def _holds_only_data(path: str) -> bool:
 
 def _tree_digest(data: str) -> str:
     """Of the files that a path or a pattern names, with their names within a folder."""
+    if address := address_of(data):
+        below = len(root_of(address).parts)
+        return digest([(each.address.parts[below:], each.size, each.changed_ns) for each in objects_at(address)], 16)
     places = [data] if Path(data).exists() else sorted(glob.glob(data, recursive=True))  # noqa: PTH207
     found = [pair for place in places for pair in _files_in(Path(place), "")]
     names, files = [name for name, _ in found], [file for _, file in found]

@@ -22,6 +22,7 @@ from rampup.loader.order import Span
 from rampup.loader.parquet.files import column_names
 from rampup.loader.parquet.source import Parquet
 from rampup.loader.sources import Items, Source, open_source
+from rampup.readers.copies import on_disk
 from rampup.runs.files import writing
 from rampup.runs.results import Predictions
 from rampup.runs.tables import files_beside, write_table
@@ -63,7 +64,7 @@ def _feed(run: RunContext) -> tuple[Feed, str]:
     split = next(split for split in ("test", "valid", "train") if getattr(workload, split) is not None)
     run.heartbeat.mark("opening the rows", excused=True)
     with blaming_the_workload("The rows cannot be read."):
-        own = workload.open_rows(Path(path) if path else None) if workload.open_rows else None
+        own = workload.open_rows(Path(on_disk(path)) if path else None) if workload.open_rows else None
     if own is not None:
         source = open_source(own, memory_budget=workload.memory_budget)
     elif path:

@@ -11,17 +11,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rampup.buckets import Object, ObjectReader
 from rampup.errors import InputError
 from rampup.loader.parquet.int96 import as_written
 
 _BUFFER_BYTES = 2**16  # For each column that is being read. Larger pages pass it by, which saves a copy.
+_REQUEST_BYTES = 2**20  # in its place, where each read is a request
 
 
 @dataclass(frozen=True, eq=False)
 class File:
     path: Path
-    stamp: tuple[int, int]  # size and time of change, when it was opened
+    stamp: tuple[int, int | str]  # size, and time of change or version, when it was opened
     partition: dict[str, Any]
+    source: Object | None = None  # if it lies in a bucket
+    footer: bytes = b""  # likewise, to save a request each time
 
 
 def stamp(path: Path) -> tuple[int, int]:
@@ -31,7 +35,7 @@ def stamp(path: Path) -> tuple[int, int]:
 
 @lru_cache(maxsize=32)
 def footer_of(file: File) -> pq.FileMetaData:
-    return pq.read_metadata(file.path)
+    return pq.read_metadata(pa.BufferReader(file.footer) if file.source else file.path)
 
 
 @contextmanager
@@ -51,10 +55,10 @@ def naming(path: Path) -> Iterator[None]:
 class Decoder:
     """An open file. Opening takes time for each of its columns, so one decoder serves all the bands of a group."""
 
-    def __init__(self, file: File) -> None:
-        self._file = file
+    def __init__(self, file: File, fetched: dict[int, bytes] | None = None) -> None:
+        self._file, self._fetched = file, fetched
         with naming(file.path):
-            if stamp(file.path) != file.stamp:
+            if not file.source and stamp(file.path) != file.stamp:
                 raise InputError(f"{file.path} has changed since it was opened. Start again once it is complete.")
             self._reader = self._open(int96_unit="us")
             self._stored = set(self._reader.schema_arrow.names)
@@ -100,11 +104,12 @@ class Decoder:
         return self._open(int96_unit="ns")
 
     def _open(self, int96_unit: str) -> pq.ParquetFile:
+        source = self._file.source
         return pq.ParquetFile(
-            self._file.path,
+            ObjectReader(source, self._fetched) if source else self._file.path,
             metadata=footer_of(self._file),
             pre_buffer=False,
-            buffer_size=_BUFFER_BYTES,
+            buffer_size=_REQUEST_BYTES if source and not self._fetched else _BUFFER_BYTES,
             page_checksum_verification=True,
             coerce_int96_timestamp_unit=int96_unit,
         )

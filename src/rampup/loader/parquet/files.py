@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
+from rampup.buckets import Address, in_parallel
 from rampup.errors import InputError
 from rampup.loader.arrow import plain_type
 from rampup.loader.parquet.decoding import Decoder, File, footer_of, naming, stamp
+from rampup.loader.parquet.fetching import Chunks, ReadAhead, read_ends
 from rampup.loader.parquet.schemas import common_schema, innermost, partition_types, partition_values
-from rampup.loader.paths import PathLike, find_files
+from rampup.loader.paths import Found, PathLike, find_in_place
 
 MAX_COLUMNS = 10_000  # Five times the widest tables that users bring.
 
@@ -34,6 +37,7 @@ class Group(NamedTuple):
     first: int  # the number of its first row among all files' rows
     rows: int
     bytes: int  # of the chosen columns once decoded, estimated
+    chunks: Chunks | None = None  # if it lies in a bucket
 
 
 class ParquetFiles:
@@ -45,25 +49,28 @@ class ParquetFiles:
         columns: Sequence[str] | None = None,
         optional: Sequence[str] = (),
         allow_empty: bool = False,
+        ahead_bytes: int = 2**28,
     ) -> None:
-        found = find_files(places, is_parquet, "Parquet files")
+        found = find_in_place(places, is_parquet, "Parquet files")
         self.files: list[File] = []
         self.groups: list[Group] = []
         self.rows = 0
+        self.read_ahead = ReadAhead(ahead_bytes)
         schemas: dict[pa.Schema, Path] = {}
         digest = hashlib.blake2b(digest_size=8)
         text_bytes, measured_at = 0.0, -len(found)
         chosen, key_types = None if columns is None else set(columns), partition_types(found)
-        for (path, _), partition in zip(found, partition_values(found), strict=True):
+        for file, sample in _opened(found):
+            path, partition = file.path, file.partition
             with naming(path):
-                self.files.append(file := File(path, stamp(path), partition))
+                self.files.append(file)
                 footer = footer_of(file)
                 if footer.num_columns > MAX_COLUMNS:
                     raise InputError(
                         f"{path} has {footer.num_columns:,} columns, and the limit is {MAX_COLUMNS:,}. Store columns "
                         "of one kind together, as one column of lists."
                     )
-                digest.update(_sample(path, footer.serialized_size) + repr(partition).encode())
+                digest.update(sample + repr(partition).encode())
                 if not footer.num_rows:  # Writers often give an empty file no types at all.
                     continue
                 stored = _stored_schema(file, chosen)
@@ -84,6 +91,7 @@ class ParquetFiles:
         ]
         self.bytes = sum(group.bytes for group in self.groups)
         self.fingerprint = digest.hexdigest()
+        self.has_objects = any(file.source for file in self.files)
 
     def _add_groups(self, file: File, leaves: Sequence["_Leaf"], text_per_row: float, added_columns: int) -> None:
         footer = footer_of(file)
@@ -92,14 +100,16 @@ class ParquetFiles:
                 text = max(sum(leaf.decoded_bytes(group) for leaf in leaves if leaf.is_text), rows * text_per_row)
                 rest = sum(leaf.decoded_bytes(group) for leaf in leaves if not leaf.is_text)
                 size = int(text + rest) + 8 * rows * (1 + added_columns)
-                self.groups.append(Group(file, number, self.rows, rows, size))
+                chunks = Chunks.of(file.source, group, (leaf.number for leaf in leaves)) if file.source else None
+                self.groups.append(Group(file, number, self.rows, rows, size, chunks))
                 self.rows += rows
 
     def tables(self, groups: Sequence[Group] | None = None, most_bytes: int = 2**25) -> Iterator[pa.Table]:
         """The rows of some groups, by default all, in parts of about `most_bytes` or less."""
+        self.expect(groups or self.groups)
         for group in groups or self.groups:
             rows = max(1, min(group.rows, most_bytes * group.rows // group.bytes))
-            yield from Decoder(group.file).parts(group.number, rows, self.schema)
+            yield from self._decoder(group).parts(group.number, rows, self.schema)
 
     def by_band(self, group: Group, multiple: int = 1) -> Iterator[Iterator[pa.Table]]:
         """For each of `bands` in turn, its parts of a group. They have a `multiple` of rows, but for the last.
@@ -107,12 +117,20 @@ class ParquetFiles:
         With a few columns at a time, neither the memory nor the number of parts grows with the width of the table.
         """
         fitting = min(group.rows, len(self.bands) * _BAND_BYTES * group.rows // group.bytes)
-        decoder, rows = Decoder(group.file), max(1, fitting // multiple) * multiple
+        decoder, rows = self._decoder(group), max(1, fitting // multiple) * multiple
         return (decoder.parts(group.number, rows, band) for band in self.bands)
 
     def band_tables(self) -> Iterator[pa.Table]:
         """The parts of every band of every group."""
+        self.expect(self.groups)
         return (table for group in self.groups for parts in self.by_band(group) for table in parts)
+
+    def expect(self, groups: Iterable[Group]) -> None:
+        """Has those that lie in a bucket fetched, in this order, while others are decoded."""
+        self.read_ahead.expect([group.chunks for group in groups if group.chunks])
+
+    def _decoder(self, group: Group) -> Decoder:
+        return Decoder(group.file, self.read_ahead.take(group.chunks) if group.chunks else None)
 
     def statistics(self, group: Group, names: Container[str]) -> dict[str, Any]:
         """The footer's statistics of those of these columns that are not nested and have any."""
@@ -132,11 +150,27 @@ def is_parquet(path: Path) -> bool:
 
 def column_names(place: PathLike) -> set[str]:
     """Lists the columns that any of the files has, whether or not their types agree."""
-    found, names = find_files([place], is_parquet, "Parquet files"), set()
+    found, names = find_in_place([place], is_parquet, "Parquet files"), set()
+    for file, _ in _opened(found):
+        with naming(file.path):
+            names |= {*footer_of(file).schema.to_arrow_schema().names, *file.partition}
+    return names
+
+
+def _opened(found: Sequence[Found]) -> Iterator[tuple[File, bytes]]:
+    """Gives each file with a sample: its first and last rows, and its footer, which has every column's range."""
+    addresses = [path for path, _ in found if isinstance(path, Address)]
+    fetched = in_parallel(partial(read_ends, sampled=_SAMPLED_BYTES), addresses)
     for (path, _), partition in zip(found, partition_values(found), strict=True):
         with naming(path):
-            names |= {*pq.read_schema(path).names, *partition}
-    return names
+            if isinstance(path, Address):
+                source, head, tail, footer = next(fetched)
+                file = File(path, (source.size, source.version), partition, source, footer)
+                sample = head + tail[-footer_of(file).serialized_size - _SAMPLED_BYTES :]
+            else:
+                file = File(path, stamp(path), partition)
+                sample = _sample(path, footer_of(file).serialized_size)
+        yield file, sample
 
 
 def _first_group(file: File) -> int:
@@ -157,7 +191,6 @@ def _stored_schema(file: File, chosen: Container[str] | None) -> pa.Schema:
 
 
 def _sample(path: Path, footer_bytes: int) -> bytes:
-    """The first and last rows and the footer, which has the size and the range of every column of every group."""
     with path.open("rb") as file:
         start = file.read(_SAMPLED_BYTES)
         file.seek(max(0, path.stat().st_size - footer_bytes - _SAMPLED_BYTES))

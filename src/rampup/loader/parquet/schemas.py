@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -10,6 +11,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 from pyarrow import types
 
+from rampup.buckets import Address, DeniedError, address_of, root_of
 from rampup.errors import InputError, unknown
 from rampup.loader.arrow import plain_type
 from rampup.loader.paths import Found
@@ -109,12 +111,21 @@ def partition_values(files: Sequence[Found]) -> list[dict[str, Any]]:
 def partition_types(files: Sequence[Found]) -> dict[str, pa.DataType]:
     """Each key's type, from all the folders of the data set, so that it is the same whichever of them are read."""
     read = {folder for file in files for folder in _folders(file)}
-    beside = {Path(match) for pattern in set(map(_all_like, read)) for match in glob.glob(pattern)}  # noqa: PTH207
+    beside = {match for pattern in set(map(_all_like, read)) for match in _folders_like(pattern)}
     kinds: dict[str, pa.DataType] = {}
     for key, text in map(_key_and_value, read | beside):
         number = _CALENDAR_NUMBER if _CALENDAR_KEY.fullmatch(key) else _WHOLE_NUMBER
         kinds[key] = kinds.get(key, pa.int64()) if number.fullmatch(text) else pa.large_string()
     return kinds
+
+
+def _folders_like(pattern: str) -> list[Path]:
+    if (address := address_of(pattern)) is None:
+        return list(map(Path, glob.glob(pattern)))  # noqa: PTH207
+    with suppress(DeniedError):
+        root = root_of(address)
+        return list(root.glob("/".join(address.parts[len(root.parts) :])))
+    return []
 
 
 def _folders(file: Found) -> list[Path]:
@@ -136,6 +147,6 @@ def _all_like(folder: Path) -> str:
     key, is_partition, _ = folder.name.partition("=")
     if is_partition:
         return f"{_all_like(folder.parent)}{glob.escape(key)}=*/"
-    if _SPLIT.fullmatch(folder.name):
+    if _SPLIT.fullmatch(folder.name) and not (isinstance(folder, Address) and len(folder.parts) == 2):
         return f"{_all_like(folder.parent)}*/"
     return f"{glob.escape(str(folder))}/"

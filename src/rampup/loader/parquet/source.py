@@ -22,6 +22,7 @@ from rampup.loader.parquet.scratch import Scratch
 from rampup.loader.paths import PathLike
 
 _UNFOLDED_TABLES = 16  # for each window. Each costs time for every column.
+_AHEAD_SHARE = 8  # One part in so many of the budget may be fetched ahead.
 
 
 class Parquet:
@@ -30,7 +31,7 @@ class Parquet:
     def __init__(
         self, places: Sequence[PathLike], columns: Sequence[str] | None, fill_nulls: Mapping[str, Any], budget: int
     ) -> None:
-        self.files = ParquetFiles(places, columns, optional=list(fill_nulls))
+        self.files = ParquetFiles(places, columns, optional=list(fill_nulls), ahead_bytes=budget // _AHEAD_SHARE)
         check_schema(self.files.schema, fill_nulls)
         self.group_rows = np.array([group.rows for group in self.files.groups])
         self.row_bytes = self.files.bytes / self.files.rows

@@ -1,5 +1,6 @@
 """Reading one epoch in lanes."""
 
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from rampup.loader.collecting import Collector
 from rampup.loader.columns import Columns
 from rampup.loader.lanes import Lanes, Layout, Numbers, Piece
 from rampup.loader.order import Span
+from rampup.loader.parquet.fetching import MOST_GROUPS_AHEAD
 from rampup.loader.parquet.folding import Folded
 from rampup.loader.parquet.source import Parquet
 from rampup.world import World
@@ -82,7 +84,21 @@ class LaneReader:
                 parts.append((sheet.columns.take(chosen), sheet.rows.take(chosen), positions[here]))
         return parts
 
+    def _read_ahead(self, lanes: list[int]) -> None:
+        """Asks for this window's groups in the order of their decoding, and then for each lane's next ones in turn."""
+        files, stop = self._source.files, self._window.stop
+        rows = min(
+            MOST_GROUPS_AHEAD * self._source.group_rows.mean(), files.read_ahead.most_bytes / self._source.row_bytes
+        )
+        later = range(stop, stop + max(len(self._window), int(rows / len(lanes))))
+        now = chain(*(self._lanes.stretches(lane, self._window) for lane in lanes))
+        then = chain(*zip_longest(*(self._lanes.stretches(lane, later) for lane in lanes)))
+        pieces = (each[0] for each in chain(now, then) if each)
+        files.expect(files.groups[piece.group] for piece in pieces if not piece.rows and piece not in self._pieces)
+
     def _sheet(self, lanes: list[int]) -> _Sheet:
+        if self._source.files.has_objects:
+            self._read_ahead(lanes)
         stretches = [(lane, *each) for lane in lanes for each in self._lanes.stretches(lane, self._window)]
         sizes = np.zeros(self._lanes.count, dtype=np.int64)
         for lane, _, rows in stretches:

@@ -11,6 +11,7 @@ from rampup.disk import expanded
 from rampup.errors import InputError
 from rampup.loader.parquet.files import is_parquet
 from rampup.loader.paths import PathLike, find_files, is_hidden
+from rampup.readers.copies import on_disk
 from rampup.readers.images.caffe2 import read_lmdb
 from rampup.readers.images.decoding import is_clutter, is_picture
 from rampup.readers.images.folders import classes_by_split
@@ -32,7 +33,7 @@ def read_images(path: PathLike, channels: Literal[1, 3] | None = None) -> dict[s
     """
     if channels not in (None, 1, 3):
         raise InputError(f"channels={channels!r} is not possible. Give 1 for grey or 3 for colour, or leave it out.")
-    root = expanded(path).absolute()
+    root = expanded(on_disk(path)).absolute()
     if not root.exists():
         raise InputError(f"{str(path)!r} does not exist (looked from {Path.cwd()}). Check the path.")
     try:

@@ -27,7 +27,7 @@ from rampup.workloads.catalogue import Batch, Size, on_data, on_synthetic, synth
 from rampup.workloads.language.masked import perplexity, split_texts
 from rampup.workloads.language.transformer_xl import Shape, TransformerXl
 
-_PUBLISHED, _TINY = Shape(16, 512, 8, 2048, 0.1, 192, 192), Shape(2, 96, 4, 192, 0.1, 32, 32)
+_PUBLISHED, _TINY = Shape(16, 512, 8, 2048, 0.1, 192, 192), Shape(2, 96, 4, 192, 0, 32, 32)
 _WIKITEXT_WORDS, _TINY_WORDS = 267_735, 2000
 _CLUSTERS = (19_997, 39_997, 199_997)  # NVIDIA's
 _END, _UNKNOWN = "<eos>", "<unk>"
@@ -71,7 +71,7 @@ def transformer_xl(
     usual, tiny = _TINY if size == "tiny" else _PUBLISHED, size == "tiny"
     shape = usual._replace(length=length or usual.length, memory=usual.memory if memory is None else memory)
     most, width = max_words or (_TINY_WORDS if tiny else _WIKITEXT_WORDS), segments * shape.length
-    recipe = Recipe(optimizer="adamw", lr=0.003, batch_size=8, epochs=4, warmup=0.05)
+    recipe = Recipe(optimizer="adamw", lr=0.001, batch_size=4, epochs=5, warmup=0.05)
     if not tiny:  # NVIDIA's 256 segments a step
         recipe = Recipe(
             optimizer="lamb",
