@@ -15,7 +15,7 @@ OUT = ROOT / "runs/figures"
 
 ALONE = """startup prototype_overhead ncf_quality large_model loaders streaming loader_growth preparing reader_growth
 faults guards sharding session_quality session_month digits jax_step stopwatch standard_models
-catalogue_steps buckets picture busy_machine trainer_overhead"""
+catalogue_steps catalogue_gains buckets picture busy_machine trainer_overhead"""
 BENCHMARKS = {name: [f"benchmarks/{name}.py"] for name in ALONE.split()} | {
     "suite": ["benchmarks/speed_suite.py", "--out", OUT / "suite"],
     "ways-in": ["benchmarks/ways_in.py", "--out", OUT / "ways-in"],

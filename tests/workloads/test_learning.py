@@ -130,7 +130,7 @@ def test_transformer_xl_beats_a_count_of_word_pairs(learnt, real_data):
 
 
 def test_gnmt_learns_german(learnt, real_data):
-    scores, untrained = learnt("gnmt", real_data / "multi30k", epochs=1, beams=1, lr=0.006)
+    scores, untrained = learnt("gnmt", real_data / "multi30k", epochs=2, beams=1, lr=0.006, group_by_length=True)
     assert scores["bleu"] > 5 > 5 * untrained
 
 
@@ -157,7 +157,7 @@ def test_a_segmenter_beats_foreground_everywhere(learnt, real_data, name, data):
 
 
 @pytest.mark.parametrize(
-    ("name", "epochs"), [("fastpitch", 150), ("fastspeech", 150), ("tacotron2", 60), ("waveglow", 150)]
+    ("name", "epochs"), [("fastpitch", 150), ("fastspeech", 500), ("tacotron2", 300), ("waveglow", 150)]
 )
 def test_a_voice_fits_a_few_clips(train, real_data, tmp_path, name, epochs):
     """There are too few to learn to speak from, so the same two are trained on and scored."""
