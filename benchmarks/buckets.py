@@ -62,7 +62,7 @@ if __name__ == "__main__":
         disk, bucket = (
             rampup.Loader(each, 2048, to="torch", memory_budget=BUDGET) for each in (folder, "s3://bucket/rows")
         )
-        for name, step in {"training a small MLP": training_step(), "loading alone": len}.items():
-            pairs = [(epoch_seconds(disk, step), epoch_seconds(bucket, step)) for _ in range(ROUNDS)]
-            near, far = map(statistics.median, zip(*pairs, strict=True))
-            print(f"{name}: {near:.2f} s from disk and {far:.2f} s from the bucket, {near / far:.0%} of the speed")
+        step = training_step()
+        pairs = [(epoch_seconds(disk, step), epoch_seconds(bucket, step)) for _ in range(ROUNDS)]
+        near, far = map(statistics.median, zip(*pairs, strict=True))
+        print(f"An epoch takes {near:.2f} s from disk and {far:.2f} s from the bucket: {near / far:.0%} of the speed.")

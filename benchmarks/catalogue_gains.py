@@ -5,12 +5,11 @@ from measuring import data, rampup
 PROTOTYPES = {
     "se3-transformer": ("qm7", "epochs=1"),
     "tft": ("m4-hourly", "history=24", "horizon=12", "windows=4096", "epochs=1"),
-    "unet-industrial": ("membranes", "epochs=1", "patch_size=32", "workers=0"),
+    "transformer-xl": ("tinyshakespeare", "epochs=1", "max_words=500"),
 }
 
 if __name__ == "__main__":
     for name, (folder, *settings) in PROTOTYPES.items():
         flags = [f"--set={each}" for each in ("size=tiny", *settings)]
-        limits = ["--margin=10%", "--budget=45s"]
-        outcome = rampup("scale", name, "--data", data(folder), *flags, *limits, out=f"runs/figures/{name}")
+        outcome = rampup("scale", name, "--data", data(folder), *flags, "--margin=10%", out=f"runs/figures/{name}")
         print(f"{name}: {outcome['verdict']}. {outcome['summary']}", flush=True)

@@ -144,6 +144,7 @@ def test_an_object_that_changed_is_noticed(store, tmp_path, rows, first):
         ("s3://bucket/bad/empty.parquet", "s3://bucket/bad/empty.parquet is cut short"),
         ("s3://bucket/bad/table/day=1", "s3://bucket/bad/table belongs to a table in the Delta Lake format"),
         (f"s3://testing:{SECRET}@bucket/data", "Credentials go in AWS_PROFILE"),
+        (f"s3://bucket/data?secret_key={SECRET}", "Credentials go in AWS_PROFILE"),
     ],
 )
 def test_what_cannot_be_read_is_named(store, tmp_path, place, message):
@@ -220,6 +221,23 @@ def test_a_mirror_is_never_mixed_with_anything_else(store, tmp_path):
             train(out, mirror_to, resume=True, **more)
     assert [each[:2] for each in listing(address_of("s3://bucket/a"))] == [each[:2] for each in before]
     assert train("d", "a", resume=True)["resumed_from_step"] == 2
+    weights = (model := tmp_path / "d/model.safetensors").read_bytes()
+    model.write_bytes(b"")
+    train("d", "a", resume=True)
+    assert model.read_bytes() == address_of("s3://bucket/a/model.safetensors").read_bytes() == weights
+    (tmp_path / "live").mkdir()
+    (tmp_path / "live/.tracking-id").write_text("of a run before its first checkpoint")
+    store.put(tmp_path / "live", "live")
+    with pytest.raises(InputError, match="already holds a run"):
+        train("e", "live")
+    with pytest.raises(InputError, match="lies within --data"):
+        train("e", "taken/run", data="s3://bucket/taken")
+
+
+def test_a_name_with_brackets_is_no_pattern(store, tmp_path):
+    write(tmp_path / "v[1]", 1, 4), write(tmp_path / "v1", 1, 4, first=1000)
+    store.put(tmp_path, "brackets")
+    assert batches(Loader("s3://bucket/brackets/v[1]", 4)) == batches(Loader(tmp_path / "v[1]", 4))
 
 
 def test_a_server_that_stops_loses_nothing(tmp_path, monkeypatch, store):

@@ -71,7 +71,12 @@ class Address(PosixPath):
     def exists(self, **_: Any) -> bool:
         return bool(_info(self).type.name != "NotFound")
 
+    def stat(self, **_: Any) -> Any:
+        raise InputError(f"{self} lies in a bucket, so it has no stat(). Open it, or use exists().")
+
     def iterdir(self) -> Any:
+        if not self.is_dir():
+            raise MissingError(f"There is no folder at {self}. Check the address.")
         return (each.address for each in listing(self, recursive=False, folders=True))
 
     def glob(self, pattern: Any, **_: Any) -> Any:
@@ -92,9 +97,9 @@ def address_of(place: object) -> Address | None:
     """Gives None for whatever does not lie in a bucket."""
     if not (parts := _ADDRESS.fullmatch(str(place))):
         return None
-    if not _BUCKET_NAME.fullmatch(parts[2]):
+    if not _BUCKET_NAME.fullmatch(parts[2]) or re.search(r"\?\w+=", parts[3]):
         raise InputError(
-            f"After {parts[1]}:// must come a bucket's name alone. Credentials go in {_VARIABLES[f'{parts[1]}:']}."
+            f"After {parts[1]}:// give only a bucket and a key. Credentials go in {_VARIABLES[f'{parts[1]}:']}."
         )
     return Address(str(place))
 
@@ -116,6 +121,8 @@ def listing(folder: Address, recursive: bool = True, folders: bool = False) -> l
 
     with _asking(folder) as (store, key):
         found = store.get_file_info(FileSelector(key, allow_not_found=True, recursive=recursive))
+    for key in (each.path for each in found if each.is_file and re.search(r"/\.?/", each.path)):
+        raise InputError(f"{folder.parts[0]}//{key} has a folder without a name, so it cannot be read. Rename it.")
     return sorted(
         Listed(Address(folder.parts[0], each.path), each.size or 0, each.mtime_ns or 0)
         for each in found
@@ -124,7 +131,9 @@ def listing(folder: Address, recursive: bool = True, folders: bool = False) -> l
 
 
 def root_of(place: Address) -> Address:
-    """Gives the part of a pattern before its first wildcard."""
+    """Gives the part of a pattern before its first wildcard. As on a disk, a name that exists is no pattern."""
+    if glob.has_magic(str(place)) and place.exists():
+        return place
     return Address(*takewhile(lambda part: not glob.has_magic(part), place.parts))
 
 
@@ -292,8 +301,10 @@ def _store(scheme: str, bucket: str, variables: tuple[tuple[str, str], ...], pro
         return fs.GcsFileSystem(retry_time_limit=_GOOGLE_PATIENCE)
     endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL")
     region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
+    if not (attempts := given.get("AWS_MAX_ATTEMPTS") or str(_ATTEMPTS)).isdecimal():
+        raise InputError(f"AWS_MAX_ATTEMPTS={attempts} is not a whole number. Correct it, or unset it.")
     return fs.S3FileSystem(
         endpoint_override=endpoint,
         region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
-        retry_strategy=fs.AwsStandardS3RetryStrategy(int(given.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS)),
+        retry_strategy=fs.AwsStandardS3RetryStrategy(int(attempts)),
     )

@@ -21,3 +21,8 @@ def test_a_line_without_a_tag_is_named(tmp_path):
     (tmp_path / "a.conll").write_text("EU B-ORG\nrejects\n")
     with pytest.raises(InputError, match=r"a\.conll, line 2: 'rejects' is not a word and then a tag"):
         read_conll(tmp_path, None)
+
+
+def test_neither_a_words_number_nor_a_comment_is_a_word(tmp_path):
+    (tmp_path / "a.conll").write_text("# text = So do I\n1\tSo\tO\n2\t7\tO\n")
+    assert read_conll(tmp_path, None)[0] == {"train": [(["So", "7"], [])]}

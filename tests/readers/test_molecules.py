@@ -53,3 +53,26 @@ def test_what_is_wrong_is_named_with_its_file_and_line(tmp_path, second, message
     (tmp_path / "two.xyz").write_text(f"3\n1.0\n{ATOMS}{second}")
     with pytest.raises(InputError, match=f"two.xyz, {message}"):
         read(tmp_path)
+
+
+def test_an_archives_name_says_its_split_and_joined_qm9_files_lose_nothing(tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "a.xyz").write_text(f"3\ngdb 3\t{'1 ' * 15}\n{ATOMS}1.0 2.0\nO O\nInChI=1S\n" * 2)
+    for split in ("train", "test"):
+        shutil.make_archive(tmp_path / "packed" / split, "gztar", folder)
+    assert {split: len(each) for split, each in read(tmp_path / "packed").by_split.items()} == {"train": 2, "test": 2}
+
+
+def test_a_table_wins_over_a_bare_number(tmp_path):
+    (tmp_path / "water.xyz").write_text(f"3\n1000\n{ATOMS}")
+    (tmp_path / "energies.csv").write_text("name,energy\nwater,-76.4\n")
+    assert read(tmp_path).targets["train"].tolist() == [-76.4]
+
+
+def test_an_element_that_is_only_held_out_is_refused(tmp_path):
+    from rampup.workloads.molecules import se3_transformer
+
+    (tmp_path / "train.xyz").write_text(f"3\n-76\n{ATOMS}" * 30)
+    (tmp_path / "test.xyz").write_text(f"3\n-399\n{ATOMS.replace('O', 'S')}")
+    with pytest.raises(InputError, match=r"test\.xyz has S, an element that the model has never seen"):
+        se3_transformer(tmp_path, "tiny")

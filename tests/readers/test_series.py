@@ -66,3 +66,15 @@ def test_months_are_even_steps(tmp_path, frequency, following):
     pd.DataFrame({"ds": dates, "y": range(6)}).to_csv(tmp_path / "x.csv", index=False)
     table = read(tmp_path)
     assert table.step.after(table.series[0].times[-1], 1) == [np.datetime64(following)]
+
+
+def test_a_series_keeps_its_files_name_when_it_is_read_alone(tmp_path):
+    for name in ("BRK.A.csv", "BRK.B.csv.gz"):
+        WIDE[["date", "a"]].to_csv(tmp_path / name, index=False)
+    assert list(values(table := read(tmp_path))) == ["BRK.A/a", "BRK.B/a"]
+    assert list(values(read_series(tmp_path / "BRK.A.csv", SeriesOptions(), table.layout))) == ["BRK.A/a"]
+
+
+def test_a_word_that_comes_and_goes_names_no_series(tmp_path):
+    WIDE.assign(weather=["sun", "rain"] * 2).to_csv(tmp_path / "x.csv", index=False)
+    assert values(read(tmp_path, target_column="a")) == {"a": WANTED["a"]}

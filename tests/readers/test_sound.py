@@ -7,7 +7,7 @@ from sounds import save_corpus, spoken
 
 from rampup import InputError
 from rampup.readers.options import TableOptions
-from rampup.readers.sound.corpora import read_corpus
+from rampup.readers.sound.corpora import read_clips, read_corpus
 from rampup.readers.sound.files import clip_of
 
 TEXT = 'He said "no, 5.0'
@@ -78,3 +78,19 @@ def test_a_missing_sound_and_one_in_two_splits_are_named(tmp_path):
     (tmp_path / "3.wav").unlink()
     with pytest.raises(InputError, match=r"dev\.json lists the sound '3\.wav'"):
         texts(tmp_path)
+
+
+def test_manifests_keep_their_splits_without_texts_and_a_speaker_is_no_transcript(tmp_path):
+    for name, split in {"a": "train", "b": "test"}.items():
+        soundfile.write(tmp_path / f"{name}.wav", np.zeros(800), 8000)
+        (tmp_path / f"{split}.json").write_text(json.dumps({"audio_filepath": f"{name}.wav"}))
+    found = read_clips(tmp_path, TableOptions()).utterances
+    assert {split: [each.clip.path.stem for each in some] for split, some in found.items()} == {
+        "train": ["a"],
+        "test": ["b"],
+    }
+    (tmp_path / "list.txt").write_text("a.wav|Call Stella.|p220\nb.wav|No.|p221\n")
+    assert texts(tmp_path / "list.txt") == {"train": [("a.wav", "Call Stella."), ("b.wav", "No.")]}
+    (tmp_path / "odd.json").write_text('{"audio_filepath": "a.wav", "text": "a", "offset": NaN}')
+    with pytest.raises(InputError, match=r"odd\.json"):
+        texts(tmp_path / "odd.json")

@@ -111,7 +111,7 @@ def test_a_search_is_a_parent_with_its_trials_in_mlflow(quick_command, toys_file
     _, runs = mlflow_runs()
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
     children = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
-    assert parent.data.params["verdict"] == outcome["verdict"]
+    assert parent.data.tags["verdict"] == outcome["verdict"]
     assert len({run.info.run_name for run in children}) == len(runs) - 1 >= len(outcome["search"]) > 0
     assert {trial["valid"] for trial in outcome["reference"]} <= {
         run.data.metrics.get("metrics/valid/accuracy") for run in children

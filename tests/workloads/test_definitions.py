@@ -155,3 +155,12 @@ def test_the_pitch_of_a_tone_is_found_and_noise_has_none():
 def test_the_plan_is_nnu_nets_own_for_the_hippocampus_and_the_prostate(size, spacing, patch, halvings):
     found, strides, _ = plan_levels(size, spacing, most_voxels=128**3, most_halvings=6)
     assert (found, np.log2(strides).sum(0).tolist()) == (patch, halvings)
+
+
+@pytest.mark.parametrize("sides", [(12, 8, 4), (5, 8, 9)])
+def test_a_patch_is_padded_only_where_its_volume_is_too_short(sides):
+    from rampup.workloads.segmentation.patches import _random_patch
+
+    image, mask = _random_patch(torch.ones(1, *sides), torch.ones(sides), (12, 8, 4))
+    assert mask.shape == (12, 8, 4)
+    assert image.sum() == sides[0] * 8 * 4

@@ -64,7 +64,7 @@ def train(
             require_alone("--dry-run")
             with closing(runner):
                 return {"status": "dry_run", **runner.describe(spec).model_dump(mode="json")}
-        mirror = Mirror(mirror_to) if mirror_to else None
+        mirror = Mirror(mirror_to, spec.data) if mirror_to else None
 
         def path() -> Path:
             chosen = (

@@ -15,6 +15,7 @@ _COLUMNS = re.compile(
     r"(?!readme|licen[cs]e|labels\.).*\.(conll|iob2?|bio|tsv|txt|train|test[ab]?|dev)(\.(gz|bz2|xz|zst))?",
     re.IGNORECASE,
 )
+_COMMENT = re.compile(r"# ?[\w.-]+ ?[=:] ")
 _TAG = re.compile(r"O|[BIESLU](-.+)?")
 _USUAL_NAMES = {".testa": ".valid", ".testb": ".test", "devel.": "dev."}  # of CoNLL-2003's and BioBERT's files
 
@@ -63,17 +64,27 @@ def spans_of(tags: Sequence[str]) -> list[Span]:
     return spans
 
 
-def _sentences(entry: Entry, encoding: str | None) -> Iterator[Sentence]:
-    words: list[str] = []
+def _sentences(entry: Entry, encoding: str | None) -> list[Sentence]:
+    """The word is in the first column, unless that numbers the words of every sentence."""
+    blocks = list(_blocks(entry, encoding))
+    is_numbered = all(len(fields) > 1 and fields[0].isdecimal() for rows, _ in blocks for fields in rows)
+    return [Sentence([fields[is_numbered] for fields in rows], spans_of(tags)) for rows, tags in blocks]
+
+
+def _blocks(entry: Entry, encoding: str | None) -> Iterator[tuple[list[list[str]], list[str]]]:
+    """Gives each sentence's tags, and the fields before them."""
+    words: list[list[str]] = []
     tags: list[str] = []
     for number, line in enumerate([*read_lines(entry.found.path, encoding), ""], 1):
         fields = [field.strip() for field in line.strip().split("\t")] if "\t" in line.strip() else line.split()
         if not fields or fields[0] == "-DOCSTART-":
             if words:
-                yield Sentence(words, spans_of(tags))
+                yield words, tags
             words, tags = [], []
+        elif not words and _COMMENT.match(line):
+            continue
         elif len(fields) > 1 and _TAG.fullmatch(fields[-1]):
-            words.append(fields[0])
+            words.append(fields[:-1])
             tags.append(fields[-1])
         elif words or not line.startswith("#"):
             raise InputError(

@@ -62,10 +62,13 @@ def read_molecules(path: Path, target: str | None, options: TableOptions) -> Mol
     }
     others = other_files([path], files)
     stated = _properties(molecules[0])
+    tables = [file for file in others if _TABLE.fullmatch(file.name)]
+    if tables and math.isfinite(_number(molecules[0].comment)):  # A number without a name may be an id.
+        stated = {}
     if name := next((name for name in ([target.lower()] if target else _ENERGIES) if name in stated), None):
         values = {each.where: _stated(each, name) for each in molecules}
         remarks = passed_over(others)
-    elif len(tables := [file for file in others if _TABLE.fullmatch(file.name)]) == 1:
+    elif len(tables) == 1:
         values, name, remarks = _from_table(tables[0], molecules, target, options)
         remarks += passed_over([file for file in others if file not in tables])
     else:
@@ -86,7 +89,7 @@ def find_molecules(path: Path, encoding: str | None) -> tuple[list[Molecule], li
     for entry in entries:
         if _TAR.fullmatch(entry.name):
             for name, lines in _members(entry, encoding):
-                molecules += _parsed(f"{entry}/{name}", name, lines)
+                molecules += _parsed(f"{entry}/{name}", f"{entry.inner_path}/{name}", lines)
         else:
             molecules += _parsed(str(entry), entry.inner_path, read_lines(entry.found.path, encoding))
     if not molecules:
@@ -127,7 +130,9 @@ def _parsed(file: str, name: str, lines: list[str]) -> Iterator[Molecule]:
         atoms = [_atom(lines[number], f"{file}, line {number + 1}") for number in range(start + 2, stop)]
         elements, positions = map(np.array, zip(*atoms, strict=True))
         yield Molecule(f"{file}, line {start + 1}" if start else file, name, elements, positions, lines[start + 1])
-        start = len(lines) if lines[start + 1].startswith("gdb ") else stop  # QM9 adds lines of its own.
+        if lines[start + 1].startswith("gdb "):  # QM9 adds lines of its own.
+            stop = next((line - 1 for line in range(stop, len(lines)) if lines[line].startswith("gdb ")), len(lines))
+        start = stop
 
 
 def _atom(line: str, where: str) -> tuple[int, list[float]]:

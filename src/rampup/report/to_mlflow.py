@@ -43,6 +43,10 @@ class Mlflow:
         for trial in sorted(self._folder.inner_runs(), key=lambda each: each.path):
             if (result := Result.read_if_sound(trial.result)) and result.steps:
                 self._add_trial(trial.path.name, result)
+        if self._folder.outcome.exists():  # A resume may change a search's verdict and winner, and tags can change.
+            tags = [self._mlflow.entities.RunTag(_plain(name), str(value)) for name, value in config.items()]
+            self._client.log_batch(self._run.info.run_id, tags=tags)
+            config = {}
         self._end(self._run, config, status)
 
     def _send(self) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rampup.errors import unknown
+from rampup.extras import require_extras
 from rampup.runs.tail import Tail
 from rampup.secrets import redacted
 
@@ -23,6 +24,7 @@ def checked_trackers(names: Sequence[str]) -> list[str]:
     for name in names:
         if name not in TRACKERS:
             raise unknown("tracker", name, TRACKERS)
+        require_extras([name], f"--track {name}")
     return list(dict.fromkeys(names))
 
 
@@ -48,5 +50,8 @@ def tracked(
                 problem = process.communicate(json.dumps(ending).encode(), _PATIENCE_SECONDS)[0].strip()
             process.kill()
             if process.wait():
-                text, key = redacted(problem.decode(errors="replace"))[-300:], environment.get("WANDB_API_KEY")
+                text, key = (
+                    redacted(problem.decode(errors="replace")).rpartition("it failed: ")[2][:300],
+                    environment.get("WANDB_API_KEY"),
+                )
                 say(f"Warning: the run is not in {name}, since {text.replace(key, '(the key)') if key else text}")

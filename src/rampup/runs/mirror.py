@@ -7,13 +7,23 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rampup.buckets import Address, MissingError, address_of, download, in_parallel, listing, remove, upload
+from rampup.buckets import (
+    MissingError,
+    Object,
+    address_of,
+    download,
+    in_parallel,
+    listing,
+    remove,
+    root_of,
+    upload,
+)
 from rampup.errors import InputError, RunError
 from rampup.runs.files import replacing
 from rampup.runs.folder import RunFolder, locked, shards_of
 
-_ID, _SPEC, _RESULT = ".tracking-id", "spec.json", "result.json"
-_BESIDE = ("batch.json", "metrics.jsonl", "model.safetensors")
+_ID, _SPEC, _MODEL, _RESULT = ".tracking-id", "spec.json", "model.safetensors", "result.json"
+_BESIDE = ("batch.json", "metrics.jsonl", _MODEL)
 _CHECKPOINT = re.compile(r"checkpoints/step-(\d+)-[0-9a-f]{8}\.safetensors")
 _SHARD = re.compile(r"checkpoints/step-\d+-[0-9a-f]{8}\.shards/rank-\d+\.safetensors")
 _KEPT = 2
@@ -23,9 +33,11 @@ _POLL_SECONDS, _RETRY_SECONDS = 0.2, 30
 class Mirror:
     """Files go either way in an order that leaves a run to resume from, whenever the copying is cut off."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, data: str | None) -> None:
         if (address := address_of(place)) is None:
             raise InputError(f"--mirror-to {place} is not in a bucket. Give s3://BUCKET/FOLDER or gs://BUCKET/FOLDER.")
+        if (source := address_of(data)) and address.is_relative_to(root_of(source)):
+            raise InputError(f"--mirror-to {address} lies within --data, which it would change. Put it beside that.")
         self.address = address
 
     def bring(self, path: Path, resume: bool) -> Path:
@@ -33,39 +45,50 @@ class Mirror:
         names, folder = self._names(), RunFolder(path.absolute())
         if names and _ID not in names:
             raise InputError(f"{self.address} is not empty and holds no run. Choose a new folder for --mirror-to.")
-        if _progress(names) < 0:
+        if _progress(names) < 0 and (not names or resume or self._has_same(_ID, folder)):
             return path
         if not resume:
             raise InputError(f"{self.address} already holds a run. Choose another --mirror-to, or pass --resume.")
         with locked(folder.path):
-            if not self._is_of(folder) and any(each.name != "slurm" for each in path.glob("[!.]*")):
+            if not self._has_same(_ID, folder) and any(each.name != "slurm" for each in path.glob("[!.]*")):
                 raise InputError(f"{self.address} holds another run than {path}. Choose a new --out or --mirror-to.")
             if _progress(names) > _progress(_names_in(folder)):
                 for some in _in_order(names):
                     list(in_parallel(lambda name: self._fetch(name, folder), some))
                 if _progress(names) == math.inf:
                     folder.remove_checkpoints()
+            elif _MODEL in names and self._has_ending_of(folder, names):
+                size = folder.model.stat().st_size if folder.model.exists() else None
+                if size != Object(self.address / _MODEL).size:
+                    self._fetch(_MODEL, folder)
         return path
 
     @contextmanager
     def following(self, folder: RunFolder, say: Callable[[str], None]) -> Iterator[None]:
         """Sends each new checkpoint from a thread, and at the end the result. A bucket that is down stops no step."""
         folder.lasting_id()
-        upload(folder.tracking_id, self.address / _ID)  # A bucket that cannot be written shows before the first step.
+        if not self._has_ending_of(folder, self._names()):
+            upload(folder.tracking_id, self.address / _ID)  # A bucket that cannot be written shows before any step.
         ended = threading.Event()
         thread = threading.Thread(target=self._follow, args=(folder, ended, say), name="rampup-mirror", daemon=True)
         thread.start()
         try:
             yield
+        except InputError:
+            with suppress(InputError, RunError):
+                if self._names() == {_ID} and self._has_same(
+                    _ID, folder
+                ):  # The corrected command finds the place free.
+                    remove(self.address / _ID)
+            raise
         finally:
             ended.set()
             thread.join()
         try:
             self._send(folder, has_ended=True)
         except (InputError, RunError) as error:
-            raise RunError(
-                f"The run is safe in {folder.path}, but its mirror is behind. {error} --resume sends the rest."
-            ) from None
+            advice = " --resume sends the rest." * isinstance(error, RunError)
+            raise RunError(f"The run is safe in {folder.path}, but its mirror is behind. {error}{advice}") from None
 
     def _follow(self, folder: RunFolder, ended: threading.Event, say: Callable[[str], None]) -> None:
         sent = folder.saved_checkpoints()[-1:]
@@ -80,9 +103,11 @@ class Mirror:
                     ended.wait(_RETRY_SECONDS)
 
     def _send(self, folder: RunFolder, has_ended: bool) -> None:
-        if not self._is_of(folder):
+        if not self._has_same(_ID, folder):
             raise InputError(f"Another run has taken {self.address}. Choose another --mirror-to.")
         there, here = self._names(), _names_in(folder)
+        if self._has_ending_of(folder, there) and _progress(here) == math.inf:
+            return
         new = {name for name in here if name not in there or not name.startswith("checkpoints/")} - {_ID}
         for some in _in_order(new if has_ended else new - {_RESULT}):
             list(in_parallel(lambda name: upload(folder.path / name, self.address / name), some))
@@ -101,9 +126,12 @@ class Mirror:
     def _names(self) -> set[str]:
         return {"/".join(each.address.parts[len(self.address.parts) :]) for each in listing(self.address)}
 
-    def _is_of(self, folder: RunFolder) -> bool:
+    def _has_ending_of(self, folder: RunFolder, names: Collection[str]) -> bool:
+        return _progress(names) == math.inf and self._has_same(_RESULT, folder)
+
+    def _has_same(self, name: str, folder: RunFolder) -> bool:
         with suppress(FileNotFoundError, MissingError):
-            return folder.tracking_id.read_bytes() == Address(self.address, _ID).read_bytes()
+            return (folder.path / name).read_bytes() == (self.address / name).read_bytes()
         return False
 
 

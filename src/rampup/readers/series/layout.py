@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from pyarrow import types
@@ -15,7 +16,7 @@ _IDS = ("id", "unique_id", "series_id", "series", "item_id")
 _TIMES = ("timestamp", "datetime", "date", "time", "ds", "period", "month", "year", "step", "time_idx", "t")
 _TARGETS = ("target", "y", "value")
 _DATE = re.compile(r"\s*(\d{4}[-/]\d\d?([-/]\d\d?)?|\d\d?[-/.](\d\d?|[A-Za-z]{3})[-/.]\d{2,4})([ T].*)?")
-_NUMBER = re.compile(r"\s*[-+$€£]?[\d.,' ]*\d([eE][-+]?\d+)?\s*|\s*(na|n/a|nan|null|none|-)?\s*", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*[-+$€£]?[\d.,'\s]*\d([eE][-+]?\d+)?\s*|\s*(na|n/a|nan|null|none|-)?\s*", re.IGNORECASE)
 _COUNT = re.compile(r"\s*-?\d{1,7}(\.0+)?\s*")  # A longer number is a date or counts seconds.
 
 
@@ -47,6 +48,7 @@ class Layout(NamedTuple):
     targets: tuple[str, ...]  # Each is a series. If there are none, a row is one.
     covariates: tuple[Covariate, ...]
     unused: tuple[str, ...]
+    is_by_file: bool = False  # Each file has series of its own, which are named after it.
 
     def columns(self, head: Head) -> dict[str, Column]:
         columns = {}
@@ -76,7 +78,7 @@ def choose_layout(head: Head, options: SeriesOptions) -> Layout:
     id_column = (
         next(iter(_named(head, options.id_column)), None)
         or _first(free, _IDS)
-        or (words[0] if len(words) == 1 else None)
+        or (words[0] if len(words) == 1 and not _is_an_input(head, words[0], time) else None)
     )
     if not id_column and words and not options.target_column:
         raise InputError(
@@ -161,6 +163,12 @@ def _is_numeric(head: Head, name: str) -> bool:
         return False
     cells = _cells(head, name)
     return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= len(cells)
+
+
+def _is_an_input(head: Head, name: str, time: tuple[str, ...]) -> bool:
+    """A weekday's values come and go within one run of times, and a series' name does not."""
+    times, cells = list(zip(*(_cells(head, each) for each in time), strict=False)), _cells(head, name)
+    return bool(times) and len(set(times)) == len(times) and len(list(groupby(cells))) > len(set(cells))
 
 
 def _are_distinct(head: Head, name: str) -> bool:

@@ -1,5 +1,6 @@
 """A table's series, each at even steps of time and with nothing missing."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from rampup.readers.tables.raw import Column, Head
 from rampup.wording import first_few
 
 _WHAT_TO_DO = "Fill it in; or --set gaps=split to end the series there, or gaps=close to join the two sides."
+
+_ENDINGS = re.compile(r"\.\w+(\.(gz|bz2|xz|zst))?$")
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,13 @@ def read_series(path: Path, options: SeriesOptions, layout: Layout | None = None
     loaded = load_table(list(split_of), options, options.names(), choose)
     layout, names = layouts[0], [str(file.head.entry) for file in loaded.files]
     file_splits = np.array([split_of[file.head.entry] for file in loaded.files])
-    found = list(_by_row(loaded, file_splits) if not layout.targets else _by_column(loaded, layout, file_splits))
+    if (
+        layout.targets
+        and not layout.id
+        and _are_side_by_side(_times(loaded, layout), loaded.rows["file"].to_numpy(), file_splits)
+    ):
+        layout = layout._replace(is_by_file=True)
+    found = list(_by_row(loaded, file_splits) if not layout.targets else _by_column(loaded, layout))
     step = usual_step([each.times for each in found])
     counts: Counter[str] = Counter()
     series = [part for each in found for part in _without_gaps(each, layout, step, options.gaps, names, counts)]
@@ -96,7 +105,7 @@ def _by_row(loaded: Loaded, file_splits: NDArray[np.int64]) -> Iterator[Series]:
         yield Series(name, np.arange(1, len(target) + 1), target, [], files)
 
 
-def _by_column(loaded: Loaded, layout: Layout, file_splits: NDArray[np.int64]) -> Iterator[Series]:
+def _by_column(loaded: Loaded, layout: Layout) -> Iterator[Series]:
     rows, files = loaded.rows, loaded.rows["file"].to_numpy()
     targets = (
         rows["targets"]
@@ -109,8 +118,8 @@ def _by_column(loaded: Loaded, layout: Layout, file_splits: NDArray[np.int64]) -
     times = _times(loaded, layout)
     if layout.id:
         labels, groups = np.unique(rows["id"].to_numpy(), return_inverse=True)
-    elif _are_side_by_side(times, files, file_splits):
-        labels, groups = np.array([file.head.entry.inner_path.partition(".")[0] for file in loaded.files]), files
+    elif layout.is_by_file:
+        labels, groups = np.array([_ENDINGS.sub("", file.head.entry.inner_path) for file in loaded.files]), files
     else:
         labels, groups = np.array([""]), np.zeros(len(rows), np.int64)
     order = np.argsort(groups, kind="stable") if times is None else np.lexsort((times, groups))

@@ -1,6 +1,8 @@
 """Clips with their transcripts: from LibriSpeech's folders, from manifests, or from a text file beside each sound."""
 
 import json
+import math
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,6 +33,7 @@ _SOUND_NAMES = (
 )
 _TEXT_NAMES = ("normalized_text", "text", "transcript", "transcription", "sentence")
 _SOUND_FOLDERS = (".", "wavs", "clips", "audio")
+_MANIFEST = re.compile(r".*(\.(jsonl?|csv|tsv|parquet)|(train|val|valid|dev|test|filelist)\.txt)(\.gz)?", re.IGNORECASE)
 _TRANSCRIPTS = (".txt", ".lab")
 
 
@@ -65,16 +68,23 @@ def read_corpus(data: Path, options: TableOptions) -> Corpus:
         splits = by_split(texts, lambda file: _inside(root, file))
         listed = {split: [_Listed(sound, texts[sound]) for sound in each] for split, each in splits.items()}
     else:
-        listed, remarks = _of_manifests(root, options)
+        listed, remarks = _of_manifests(root, options, needs_text=True)
+    return _corpus(listed, remarks, sounds)
+
+
+def _corpus(listed: dict[str, list[_Listed]], remarks: list[str], sounds: list[Path]) -> Corpus:
     _require_apart(listed)
     unused = sorted(set(sounds) - {row.path for rows in listed.values() for row in rows})
     return Corpus({split: _opened(rows) for split, rows in listed.items()}, remarks + passed_over(unused))
 
 
 def read_clips(data: Path, options: TableOptions) -> Corpus:
-    """For a model that needs no text: all sound files of a folder, or those that a manifest lists."""
-    if data.is_file() and not is_sound(data):
-        return read_corpus(data, options)
+    """For a model that needs no text: what a manifest lists, or those named for splits; or else all sound files."""
+    root = data.absolute()
+    files = [each.path for each in find_files([root], lambda _: True, "files")]
+    manifests = [file for file in files if _MANIFEST.fullmatch(file.name) and split_of(file.name)]
+    if manifests or (data.is_file() and not is_sound(data)):
+        return _corpus(*_of_manifests(root, options, needs_text=False), list(filter(is_sound, files)))
     splits = files_by_split(find_sounds(data), lambda file: _inside(data.absolute(), file))
     return Corpus({split: _opened([_Listed(file, "") for file in files]) for split, files in splits.items()}, [])
 
@@ -115,7 +125,7 @@ def _of_chapter(file: Path, options: TableOptions) -> Iterator[_Listed]:
         yield _Listed(_sound_named(name, file), text)
 
 
-def _of_manifests(root: Path, options: TableOptions) -> tuple[dict[str, list[_Listed]], list[str]]:
+def _of_manifests(root: Path, options: TableOptions, needs_text: bool) -> tuple[dict[str, list[_Listed]], list[str]]:
     """Beside one for training, lists that name no split are passed over, as Common Voice's `validated.tsv` must be."""
     entries, remarks = find_entries([root]), []
     if any(split_of(entry.inner_path) == "train" for entry in entries):
@@ -124,7 +134,7 @@ def _of_manifests(root: Path, options: TableOptions) -> tuple[dict[str, list[_Li
     listed: dict[str, list[_Listed]] = {}
     for split, some in files_by_split(entries, lambda entry: entry.inner_path).items():
         for entry in some:
-            rows, dropped = _of_manifest(entry, options, needs_text=True)
+            rows, dropped = _of_manifest(entry, options, needs_text)
             listed.setdefault(split, []).extend(rows)
             remarks += dropped
     return listed, remarks
@@ -147,15 +157,20 @@ def _of_manifest(entry: Entry, options: TableOptions, needs_text: bool) -> tuple
         if row["sound"] is None:
             raise InputError(f"{entry} has a row without a sound file, with the text {row.get('text')!r}. Remove it.")
         offset, duration = (row.get(name) if row.get("offset") is not None else None for name in ("offset", "duration"))
+        if not all(0 <= (seconds or 0) < math.inf for seconds in (offset, duration)):
+            raise InputError(f"{entry} has an offset or a duration for {row['sound']} that is not in seconds. Mend it.")
         rows.append(_Listed(_sound_named(row["sound"], entry.found.path), row.get("text") or "", offset or 0, duration))
     return rows, loaded.remarks
 
 
 def _columns(head: Head, needs_text: bool) -> dict[str, Column]:
-    """Without a header, the first column names the sound, and the last that holds words is the text."""
+    """Without a header, the first column names the sound, and the text is the last with phrases, or else with words."""
     if not head.has_header:
         words = [place for place, cell in enumerate(head.rows[0]) if place and not cell.strip().isdecimal()]
-        places = {"sound": 0, "text": max(words, default=None)}
+        phrases = [
+            place for row in head.rows for place, cell in enumerate(row) if place in words and " " in cell.strip()
+        ]
+        places = {"sound": 0, "text": max(phrases or words, default=None)}
     else:
         names = {"sound": _SOUND_NAMES, "text": _TEXT_NAMES, "offset": ("offset",), "duration": ("duration",)}
         places = {role: place_of(head.names, usual) for role, usual in names.items()}

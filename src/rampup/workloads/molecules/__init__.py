@@ -1,8 +1,9 @@
 """A property of a molecule, such as its energy, from its atoms and their positions."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -95,7 +96,9 @@ def _real(
     """Also gives the elements, what an atom of each adds to the target by least squares, and the spread of the rest."""
     found = read_molecules(data, target, options)
     parts = with_held_out({split: len(each) for split, each in found.by_split.items()}, data)
-    elements = sorted({int(number) for some in found.by_split.values() for each in some for number in each.elements})
+    trained = [found.by_split["train"][row] for row in parts["train"].rows]
+    elements = sorted({int(number) for each in trained for number in each.elements})
+    _require_known(chain(*found.by_split.values()), elements)
 
     def read(origin: str, row: int) -> dict[str, Any]:
         return as_row(found.by_split[origin][row], cutoff, float(found.targets[origin][row]))
@@ -105,7 +108,6 @@ def _real(
         content = b"".join(each.elements.tobytes() + each.positions.tobytes() for each in found.by_split[origin])
         identity = digest(content + found.targets[origin].tobytes())
         sources[split] = Decoded(partial(read, origin), rows, [identity], draws_nothing=True)
-    trained = [found.by_split["train"][row] for row in parts["train"].rows]
     if not any((as_row(each, cutoff)["edges"] >= 0).any() for each in trained):
         raise InputError(
             f"No two atoms in {data} are within cutoff={cutoff:g}. Give positions in ångström, or raise it."
@@ -129,12 +131,17 @@ def _synthetic(count: int, cutoff: float, recipe: Recipe) -> dict[str, Any]:
     return on_synthetic(f"chains of {_QM9_ATOMS} atoms", Decoded(lambda _: row, range(count)), recipe)
 
 
-def _unlabelled(molecules: list[Molecule], elements: list[int], cutoff: float) -> Decoded:
+def _require_known(molecules: Iterable[Molecule], elements: list[int]) -> None:
     for each in molecules:
         if unknown := sorted(set(each.elements.tolist()) - set(elements)):
             raise InputError(
-                f"{each.where} has {ELEMENTS[unknown[0] - 1]}, an element that the model has never seen. Leave it out."
+                f"{each.where} has {ELEMENTS[unknown[0] - 1]}, an element that the model has never seen. Leave it "
+                "out, or train on molecules that have it."
             )
+
+
+def _unlabelled(molecules: list[Molecule], elements: list[int], cutoff: float) -> Decoded:
+    _require_known(molecules, elements)
     return Decoded(lambda number: as_row(molecules[number], cutoff), range(len(molecules)))
 
 

@@ -88,8 +88,8 @@ def on_images(
 
 def _random_patch(image: Tensor, mask: Tensor, patch: Patch) -> tuple[Tensor, Tensor]:
     """Cuts a patch and flips it at random. Some are sure to hold foreground, which may be a small part of a volume."""
-    missing = [max(0, want - have) for have, want in zip(mask.shape[::-1], patch, strict=True)]
-    padding = [amount for after in missing for amount in (0, after)]
+    missing = [max(0, want - have) for have, want in zip(mask.shape, patch, strict=True)]
+    padding = [amount for after in reversed(missing) for amount in (0, after)]
     image, mask = F.pad(image, padding), F.pad(mask, padding)
     room = np.subtract(mask.shape, patch)
     corner = np.random.randint(room + 1)
