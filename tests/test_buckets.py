@@ -158,6 +158,7 @@ def test_what_cannot_be_read_is_named(store, tmp_path, place, message):
     assert SECRET not in str(error.value)
 
 
+@pytest.mark.slow
 def test_a_built_in_workload_and_the_data_commands_take_a_bucket(store, tmp_path, quick_command):
     rng = np.random.default_rng(0)
     log = {"user": rng.integers(30, size=600), "item": rng.integers(400, size=600), "timestamp": np.arange(600)}

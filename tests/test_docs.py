@@ -27,6 +27,7 @@ from rampup.recipe.recipe import optimizer_names
 
 pytestmark = pytest.mark.usefixtures("shared_launcher")
 
+SLOW_PAGES = ("buckets", "trackers")
 SAMPLES = ROOT / "tests/formats/1"
 
 
@@ -70,7 +71,14 @@ def bucket(cache, monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (Path(page).stem in SLOW_PAGES))
+        for page in PAGES
+        if blocks(page, "sh")
+    ],
+)
 def test_the_commands_of_a_page_run(page, quick_command, tmp_path, request):
     if any("s3://" in block for block in blocks(page, "sh")):
         request.getfixturevalue("bucket")

@@ -27,6 +27,7 @@ def assert_passes(report, parts):
     assert all(f"| {side} |" in text for side in ("Plain PyTorch loop", "Hand-tuned loop", "rampup"))
 
 
+@pytest.mark.slow
 def test_a_rehearsal_on_the_cpu_writes_each_kind_of_part(report):
     assert_passes(report, ["tests", "ncf", "scale"])
 

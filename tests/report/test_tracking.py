@@ -72,10 +72,10 @@ def test_a_tracker_that_fails_does_not_fail_the_run(rampup_command, toys_file, m
 
 
 def test_a_resume_goes_on_as_the_same_run(tmp_path):
-    from rampup.report.trackers import _lasting_id
+    from rampup.runs.folder import RunFolder
 
     (other := tmp_path / "other").mkdir()
-    assert _lasting_id(tmp_path) == _lasting_id(tmp_path) != _lasting_id(other)
+    assert RunFolder(tmp_path).lasting_id() == RunFolder(tmp_path).lasting_id() != RunFolder(other).lasting_id()
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ def predicted(train):
     return run
 
 
+@pytest.mark.slow
 def test_a_transcript_is_scored_as_jiwer_does(predicted, tmp_path):
     import jiwer
 
@@ -49,6 +50,7 @@ def test_a_transcript_longer_than_its_frames_is_named_or_counted(tmp_path):
     assert "1 clip(s) dropped" in jasper(manifest, "tiny", skip_bad_rows=True).data_label
 
 
+@pytest.mark.slow
 def test_a_voice_writes_a_wav_file_for_each_line(train, tmp_path):
     settings = {"data": save_corpus(tmp_path / "data"), "size": "tiny", "workers": 0, "max_steps": 1}
     (tmp_path / "lines.txt").write_text("A cab.\n\nBac\n")

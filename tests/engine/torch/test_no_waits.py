@@ -67,6 +67,7 @@ def built_in(name):
 
 
 @pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - MUST_WAIT))
+@pytest.mark.slow
 def test_a_step_of_a_built_in_workload_never_waits(on_meta, tmp_path, name):
     workload = built_in(name)
     run = context(workload, tmp_path, workload.fast, precision="fp32", cuda_graphs=False, workers=0)

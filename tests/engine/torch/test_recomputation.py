@@ -50,6 +50,7 @@ def test_it_keeps_the_weights_on_two_ranks(baseline, train, strategy):
     assert_close(found.weights, baseline("wide", optimizer="lamb").weights, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_uses_its_own(train):
     settings = {"size": "tiny", "max_steps": 2}
     assert_close(train("=bart", checkpoint_activations=True, **settings).weights, train("=bart", **settings).weights)
