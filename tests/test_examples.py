@@ -97,7 +97,7 @@ def test_the_workshop_runs_from_top_to_bottom_at_a_small_size(tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_a_sweep_times_a_standard_model_beside_an_outside_program(tmp_path):
-    runs = rampup.bench(EXAMPLES / "outside_programs.yml", out=tmp_path, quiet=True)["runs"]
+def test_a_sweep_times_a_standard_model_beside_an_outside_program(quick_command):
+    runs = json.loads(quick_command("bench", EXAMPLES / "outside_programs.yml", "--json").stdout)["runs"]
     assert [(run["benchmark"], run["status"]) for run in runs] == [("quartznet", "completed"), ("script", "completed")]
     assert runs[1]["metrics"]["microseconds"]["median"] > 0

@@ -51,7 +51,7 @@ def tracked(
             process.kill()
             if process.wait():
                 text, key = (
-                    redacted(problem.decode(errors="replace")).rpartition("it failed: ")[2][:300],
+                    redacted(problem.decode(errors="replace"))[:300],
                     environment.get("WANDB_API_KEY"),
                 )
                 say(f"Warning: the run is not in {name}, since {text.replace(key, '(the key)') if key else text}")
