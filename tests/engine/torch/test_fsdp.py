@@ -41,6 +41,13 @@ def test_a_vision_model_with_its_channels_last_stops_and_resumes(train, tmp_path
     assert train("=resnet50", out=tmp_path / "run", **settings)["resumed_from_step"] == 2
 
 
+def test_sgd_of_a_fused_recipe_goes_on_under_fsdp(baseline, train, tmp_path):
+    settings = {"optimizer": "sgd", "momentum": 0.9, "fused": True}
+    train("wide", out=tmp_path / "run", max_steps=2, **settings)
+    resumed = train("wide", out=tmp_path / "run", devices=2, strategy="fsdp", **settings)
+    assert_same(resumed, baseline("wide", **settings))
+
+
 def test_each_rank_writes_its_own_shard_and_a_damaged_one_is_noticed(baseline, train, tmp_path):
     settings = {"out": tmp_path / "run", "optimizer": "lamb", "devices": 2, "strategy": "fsdp"}
     for steps in (2, 4):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn, optim
 
+from rampup.engine.torch.slices import is_sharded
 from rampup.engine.torch.sparse import trained_tables
 from rampup.errors import InputError
 from rampup.faults.exceptions import blaming_the_workload
@@ -72,11 +73,18 @@ def build_optimizer(
 def fuse(optimizer: optim.Optimizer) -> None:
     """Has torch's SGD, Adam or AdamW use its fused kernel from now on. Any other optimizer stays as it is."""
     for group in optimizer.param_groups if type(optimizer) in _KINDS else ():
-        if all(each.is_floating_point() for each in group["params"] if each.requires_grad):
+        if lacks_a_fused_kernel(optimizer, group):
+            group.update(fused=False)
+        elif all(each.is_floating_point() for each in group["params"] if each.requires_grad):
             group.update(fused=True, foreach=None)
             for parameter in group["params"]:
                 if "step" in (state := optimizer.state.get(parameter, {})):
                     state["step"] = state["step"].to(parameter.device, torch.float32)
+
+
+def lacks_a_fused_kernel(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+    """Torch's fused SGD takes no sharded tensors."""
+    return type(optimizer) is optim.SGD and any(map(is_sharded, group["params"]))
 
 
 def is_wholly_fused(optimizer: optim.Optimizer) -> bool:

@@ -20,7 +20,7 @@ from rampup.engine.context import RunContext
 from rampup.engine.storage import unstorable
 from rampup.engine.torch import slices
 from rampup.engine.torch.modes import Modes
-from rampup.engine.torch.optimizers import Rates
+from rampup.engine.torch.optimizers import Rates, lacks_a_fused_kernel
 from rampup.errors import InputError
 
 _BUFFERS = "rampup.buffers"  # Among the weights, what `state_dict` does not say about the buffers.
@@ -249,7 +249,8 @@ def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         if len(stored["params"]) != len(parameters):
             raise InputError("The saved optimizer has other parameters than this one. Restore the code, or start anew.")
         places |= {number: (each, stored) for number, each in zip(stored["params"], parameters, strict=True)}
-        groups.append(stored | {"params": range(len(group["params"]))})
+        unfused = {"fused": False} if lacks_a_fused_kernel(optimizer, group) else {}
+        groups.append(stored | unfused | {"params": range(len(group["params"]))})
     state = {
         key: _restored(value, *places[key]) if key in places else _copied(value, Tensor.clone)
         for key, value in saved["state"].items()
