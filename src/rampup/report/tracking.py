@@ -50,8 +50,7 @@ def tracked(
                 problem = process.communicate(json.dumps(ending).encode(), _PATIENCE_SECONDS)[0].strip()
             process.kill()
             if process.wait():
-                text, key = (
-                    redacted(problem.decode(errors="replace"))[:300],
-                    environment.get("WANDB_API_KEY"),
-                )
-                say(f"Warning: the run is not in {name}, since {text.replace(key, '(the key)') if key else text}")
+                text = problem.decode(errors="replace")
+                if key := environment.get("WANDB_API_KEY"):
+                    text = text.replace(key, "(the key)")
+                say(f"Warning: the run is not in {name}, since {redacted(text)[:300]}")

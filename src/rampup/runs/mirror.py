@@ -75,10 +75,8 @@ class Mirror:
         try:
             yield
         except InputError:
-            with suppress(InputError, RunError):
-                if self._names() == {_ID} and self._has_same(
-                    _ID, folder
-                ):  # The corrected command finds the place free.
+            with suppress(InputError, RunError):  # The corrected command finds the place free.
+                if self._names() == {_ID} and self._has_same(_ID, folder):
                     remove(self.address / _ID)
             raise
         finally:
