@@ -39,6 +39,10 @@ def settings_text(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={setting(value)}" for key, value in settings.items())
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def first_few(values: Sequence[object], most: int = 8) -> str:
     shown = ", ".join(map(str, values[:most]))
     return f"{shown}, ..." if len(values) > most else shown

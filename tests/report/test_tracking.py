@@ -103,6 +103,16 @@ def test_a_resume_continues_the_same_mlflow_run(quick_command, toys_file, mlflow
     assert (run.data.params["max_steps"], run.data.tags["latest.max_steps"]) == ("20", "None")
 
 
+def test_what_mlflow_missed_of_a_finished_run_is_sent_later(quick_command, toys_file, mlflow_runs):
+    words = ["train", f"{toys_file}:mlp", "--set=valid_rows=50", "--out=run", "--json"]
+    result = json.loads(quick_command(*words).stdout)
+    assert "already complete" in quick_command(*words, "--resume", "--track=mlflow").stderr
+    client, (run,) = mlflow_runs()
+    history = sorted((each.step, each.value) for each in client.get_metric_history(run.info.run_id, "valid/accuracy"))
+    assert history == [(each["step"], each["quality"]) for each in result["curve"]]
+    assert (run.info.status, run.data.metrics["steps"]) == ("FINISHED", 50)
+
+
 @pytest.mark.slow
 def test_a_search_is_a_parent_with_its_trials_in_mlflow(quick_command, toys_file, mlflow_runs, tmp_path):
     words = ["scale", f"{toys_file}:improvable", "--set=epochs=1", "--out=search", "--track=mlflow", "--json"]

@@ -11,7 +11,7 @@ from rampup.distributed.group import Group
 from rampup.faults.signals import NOTICES, stop_requests
 from rampup.recipe import Recipe
 from rampup.report.live import Display
-from rampup.report.tracking import checked_trackers, tracked
+from rampup.report.tracking import CATCHING_UP, checked_trackers, tracked
 from rampup.runs.folder import RunFolder, out_path
 from rampup.runs.mirror import Mirror
 from rampup.runs.results import Result
@@ -58,6 +58,7 @@ def train(
     """
     with stop_requests(NOTICES):
         group, trackers = Group(), checked_trackers(track)
+        trackers = trackers if group.world.rank == 0 else []
         spec = group.agreed(lambda: build_spec(workload, data, recipe, seed, init_from, changes, same_code))
         runner = Runner(workload, Display(quiet or group.world.rank > 0), training=True, group=group)
         if dry_run:
@@ -81,17 +82,18 @@ def train(
             if earlier and earlier.is_complete(spec.settings.get("max_steps")):
                 runner.run(folder, "Comparing")  # It trains nothing, and refuses other work.
                 runner.say(f"The run in {folder.path} is already complete.")
+                with tracked(folder.path, [name for name in trackers if name in CATCHING_UP], runner.say) as record:
+                    record(**_for_trackers(earlier, spec))
                 return folder.returned(earlier)
             if resume and not folder.saved_checkpoints():
-                runner.say(f"There is no checkpoint in {folder.path}, so the run starts from step 0.")
+                runner.say(f"Starting from step 0, since {folder.path} has no checkpoint yet.")
             return folder.returned(_trained(folder, spec, runner, trackers, speaks=group.world.rank == 0))
 
 
 def _trained(folder: RunFolder, spec: RunSpec, runner: Runner, trackers: Sequence[str], speaks: bool) -> Result:
-    with tracked(folder.path, trackers if speaks else (), runner.say) as record:
+    with tracked(folder.path, trackers, runner.say) as record:
         result = runner.run(folder, "Training").read(Result)
-        summary = result.model_dump(mode="json", exclude={"machine"})
-        record(config=summary.pop("recipe") | spec.options, summary=summary)
+        record(**_for_trackers(result, spec))
     if result.message:
         runner.say(result.message)
     if result.periods and speaks:
@@ -99,3 +101,8 @@ def _trained(folder: RunFolder, spec: RunSpec, runner: Runner, trackers: Sequenc
 
         plot_periods(result, folder.periods_plot)
     return result
+
+
+def _for_trackers(result: Result, spec: RunSpec) -> dict[str, Any]:
+    summary = result.model_dump(mode="json", exclude={"machine"})
+    return {"config": summary.pop("recipe") | spec.options, "summary": summary}

@@ -1,7 +1,6 @@
 """One attempt at one run of a sweep, on this machine or as a Slurm job."""
 
 import os
-import platform
 import shlex
 import sys
 import threading
@@ -30,7 +29,7 @@ from rampup.readers.cache import cache_folders
 from rampup.runs.folder import RunFolder
 from rampup.runs.results import Machine
 from rampup.secrets import hidden
-from rampup.world import usable_cores
+from rampup.world import cpu_name, usable_cores
 
 _JOBS_AT_ONCE = 8  # at one site. A guess.
 _EXIT_STATUS = {"COMPLETED": 0, "TIMEOUT": None, "OUT_OF_MEMORY": 137}
@@ -212,7 +211,7 @@ class Attempts:
         return None
 
     def _machine(self, ids: list[int], on_gpus: bool) -> Machine:
-        cpu = f"{platform.machine()} CPU"
+        cpu = cpu_name()
         return Machine(
             device=self.gpus[ids[0]].name if on_gpus else cpu,
             gpus=len(self.gpus),

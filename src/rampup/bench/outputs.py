@@ -48,7 +48,7 @@ def _failure(run: Run, folder: Path, log: Path, status: int) -> Attempt:
     ours = [line.removeprefix("Error: ") for line in errors if run.measuring and line.startswith("Error: ")]
     said = ours[0] if ours else f"It ended with status {status}: {errors[-1]}"
     is_memory = re.search("(?i)(out|want) of memory", said)
-    return Attempt(status="out_of_memory" if is_memory else "failed", message=f"{said[:300]} See {log}.")
+    return Attempt(status="out_of_memory" if is_memory else "failed", message=f"{said[:300].rstrip('.')}. See {log}.")
 
 
 def _trained(result: Result, to_target: bool) -> Attempt:

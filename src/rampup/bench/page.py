@@ -17,7 +17,7 @@ from rampup.report.charts import PALETTE, STYLE, WIDTH, as_svg
 from rampup.report.page import template
 from rampup.runs.files import write_text
 from rampup.runs.tables import inert
-from rampup.wording import amount
+from rampup.wording import amount, counted
 
 _MOST_BARS, _MOST_CHARTS = 40, 24
 _COLUMNS = ("name", "system", "benchmark", "capability", "devices", "status", "repeats", "message")
@@ -50,15 +50,41 @@ def render(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
         for name, rows in list(sections.items())[:_MOST_CHARTS]:
             curves = [each for each in sweep.curves if each.benchmark == name]
             charts[name] = [Markup(as_svg(figure)) for figure in (_bars(rows), *_curves(curves)) if figure]
-    machines = {f"{row.system} {row.machine.device}": row for row in sweep.runs if row.machine}
+    rankings = {name: _by_speed(rows) for name, rows in sections.items()}
+    described = sorted((row for row in sweep.runs if row.machine), key=_detail)
+    machines = {f"{row.system} {row.machine.device}": row for row in described if row.machine}
     return template("sweep.html").render(
-        sweep=sweep, sections=sections, charts=charts, machines=machines.values(), comparisons=comparisons
+        sweep=sweep,
+        headline=_headline(sweep, comparisons),
+        comparisons=comparisons,
+        sections=sections,
+        fastest={name: ranked[-1] for name, ranked in rankings.items() if len(ranked) > 1},
+        charts=charts,
+        machines=machines.values(),
     )
 
 
-def _bars(rows: list[Row]) -> Figure | None:
+def _headline(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
+    if comparisons:
+        worse = sum(change.is_regression for changes in comparisons.values() for change in changes)
+        return f"{counted(worse, 'run')} became slower or broke" if worse else "No run became slower"
+    completed = sum(row.status == "completed" for row in sweep.runs)
+    return f"{completed:,} of {counted(len(sweep.runs), 'run')} completed"
+
+
+def _by_speed(rows: list[Row]) -> list[Row]:
+    """Those that have a throughput, with the fastest last."""
     measured = [row for row in rows if THROUGHPUT in row.metrics]
-    rows = sorted(measured, key=lambda row: row.metrics[THROUGHPUT].median)[-_MOST_BARS:]
+    return sorted(measured, key=lambda row: row.metrics[THROUGHPUT].median)
+
+
+def _detail(row: Row) -> int:
+    """A workload's run knows more of the machine's software than a command's."""
+    return len(row.machine.versions) if row.machine else 0
+
+
+def _bars(rows: list[Row]) -> Figure | None:
+    rows = _by_speed(rows)[-_MOST_BARS:]
     if len(rows) < 2:
         return None
     speeds = [row.metrics[THROUGHPUT] for row in rows]
@@ -68,8 +94,7 @@ def _bars(rows: list[Row]) -> Figure | None:
     colours = [PALETTE[kinds.index(row.capability)] for row in rows]
     axes.barh(range(len(rows)), [each.median for each in speeds], xerr=errors, color=colours, height=0.4)
     for place, row in enumerate(rows):
-        label = f" {row.system} {row.capability} {row.setting}"[:56]
-        axes.text(0, place + 0.24, label, verticalalignment="bottom", fontsize=9, in_layout=False)
+        axes.annotate(row.label[:56], (0, place + 0.2), (4, 3), textcoords="offset points", fontsize=9, in_layout=False)
     axes.set(xlabel="Samples per second", yticks=[], ylim=(-0.4, len(rows) - 0.3))
     axes.locator_params("x", nbins=5)
     axes.xaxis.set_major_formatter(lambda value, _: amount(value))
@@ -91,7 +116,7 @@ def _curves(curves: list[Curve]) -> list[Figure]:
             [point.devices for point in projected], [point.projected or 0 for point in projected], ":", color=colour
         )
         efficiency.plot(counts, [100 * (point.efficiency or 0) for point in measured], "o-", color=colour, label=label)
-    speed.set(ylabel="Samples per second\n(dotted: an estimate)", ylim=(0, None))
+    speed.set(ylabel="Samples per second", ylim=(0, None))
     speed.yaxis.set_major_formatter(lambda value, _: amount(value))
     efficiency.set(ylabel="% of a perfect speed-up", ylim=(0, max(105, efficiency.get_ylim()[1])))
     for axes in (speed, efficiency):

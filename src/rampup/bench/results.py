@@ -56,8 +56,9 @@ class Row(Case):
     data_label: str | None
 
     @property
-    def setting(self) -> str:
-        return " ".join(f"{name}={self.params[name]}" for name in self.varied)
+    def label(self) -> str:
+        """What tells it from the other runs of its benchmark."""
+        return " ".join([self.system, self.capability, *(f"{name}={self.params[name]}" for name in self.varied)])
 
     def median(self, metric: str) -> float | None:
         return self.metrics[metric].median if metric in self.metrics else None

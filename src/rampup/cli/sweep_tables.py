@@ -47,7 +47,7 @@ def show_changes(console: Console, first: str, second: str, changes: list[Change
 
 
 def _name(row: Row) -> str:
-    return f"{row.benchmark} {row.system} {row.capability} {row.setting}"
+    return f"{row.benchmark} {row.label}"
 
 
 def _figures(row: Row) -> list[str]:

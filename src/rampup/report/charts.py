@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from rampup.runs.files import replacing
 from rampup.runs.results import Measurement, Result
 from rampup.tuning.outcome import Outcome, Trial
-from rampup.wording import amount, duration, settings_text
+from rampup.wording import amount, counted, duration, settings_text
 
 PROTOTYPE, WINNER = "#6b7280", "#0b6bcb"
 WIDTH = 4.2  # in inches. A chart keeps about its size on a phone, and two fit side by side on a laptop.
@@ -51,7 +51,7 @@ def draw_charts(outcome: Outcome) -> dict[str, str]:
 
 
 def _quality(outcome: Outcome) -> Figure:
-    figure = Figure((WIDTH, 3.2), layout="constrained")
+    figure = Figure((WIDTH, 3.6), layout="constrained")
     axes = figure.subplots()
     for name, colour, trials in (("Prototype", PROTOTYPE, outcome.reference), ("Winner", WINNER, outcome.confirmation)):
         _curves(axes, [trial for trial in trials if trial.curve], name, colour)
@@ -64,7 +64,7 @@ def _quality(outcome: Outcome) -> Figure:
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if last < 200 * first else (1,)))
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 
@@ -76,7 +76,8 @@ def _curves(axes: Axes, trials: Sequence[Trial], name: str, colour: str) -> None
         times = np.median(seconds, axis=1)
         axes.fill_between(times, quality.min(axis=1), quality.max(axis=1), color=colour, alpha=0.25, linewidth=0)
         axes.vlines(times[-1], quality[-1].min(), quality[-1].max(), color=colour)
-        axes.plot(times, quality.mean(axis=1), "o-", color=colour, markersize=3, label=f"{name}, {len(trials)} seeds")
+        label = f"{name}, {counted(len(trials), 'seed')}"
+        axes.plot(times, quality.mean(axis=1), "o-", color=colour, markersize=3, label=label)
 
 
 def _by_batch(measurements: Sequence[Measurement], prototype: Measurement, prototype_batch: int) -> dict[str, Figure]:

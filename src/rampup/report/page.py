@@ -1,11 +1,15 @@
 """`report.html`: one file that needs no network and runs no script."""
 
+import re
+
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from rampup import wording
+from rampup.recipe import Recipe
 from rampup.report.charts import draw_charts
 from rampup.report.recipe_code import frameworks_of, left_behind, recipe_code
+from rampup.runs.spec import OBJECT
 from rampup.tuning.outcome import Outcome
 
 _HEADLINES = {
@@ -22,10 +26,30 @@ def render(outcome: Outcome) -> str:
     charts = {name: Markup(svg) for name, svg in draw_charts(outcome).items()}
     frameworks = frameworks_of(outcome.workload) if outcome.is_confirmed and not outcome.workload.command else []
     code = {each: (recipe_code(outcome, each, "recipe.yaml"), left_behind(outcome, each)) for each in frameworks}
-    headline = _HEADLINES[outcome.verdict] if outcome.learns else "The model does not learn"
     return template("scale.html").render(
-        headline=headline, charts=charts, code=code, is_confirmed=outcome.is_confirmed, **dict(outcome)
+        headline=_headline(outcome),
+        charts=charts,
+        code=code,
+        meanings={key: _meaning(key) for key in Recipe.model_fields},
+        is_confirmed=outcome.is_confirmed,
+        is_object=outcome.name == OBJECT,
+        **dict(outcome),
     )
+
+
+def _headline(outcome: Outcome) -> str:
+    if not outcome.learns:
+        return "The model does not learn"
+    if outcome.verdict == "reached_target" and not (outcome.speedup and outcome.speedup.is_worthwhile):
+        return "It reaches the target, but is no faster"
+    return _HEADLINES[outcome.verdict]
+
+
+def _meaning(key: str) -> str:
+    """The first sentence of a recipe key's description, unless that only lists its values."""
+    description = " ".join((Recipe.model_fields[key].description or "").split())
+    sentence = re.split(r"[.:](?: |$)", description)[0]
+    return "" if sentence.startswith("`") else sentence.replace("`", "")
 
 
 def template(name: str) -> Template:

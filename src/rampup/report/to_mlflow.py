@@ -20,7 +20,10 @@ _ENDINGS = {"completed": "FINISHED", "interrupted": "KILLED", "out_of_time": "KI
 
 
 class Mlflow:
-    """Values that cannot be sent are kept for the next try, so an outage that ends before the run loses none."""
+    """It is given all of a run's values, from the first, and sends those that MLflow lacks.
+
+    What cannot be sent is kept for the next try, so an outage that ends before the run loses nothing.
+    """
 
     def __init__(self, folder: Path) -> None:
         for name, value in _DEFAULTS.items():
@@ -50,7 +53,8 @@ class Mlflow:
         self._end(self._run, config, status)
 
     def _send(self) -> None:
-        self._client.log_batch(self._run.info.run_id, metrics=self._unsent)
+        lacking = [each for each in self._unsent if _point(each) not in self._held]
+        self._client.log_batch(self._run.info.run_id, metrics=lacking)
         self._unsent = []
 
     def _add_trial(self, name: str, result: Result) -> None:
@@ -106,6 +110,17 @@ class Mlflow:
         run = self._found_or_made(self._folder.lasting_id(), self._folder.path.name, {})
         self._client.update_run(run.info.run_id, "RUNNING")
         return run
+
+    @cached_property
+    def _held(self) -> set[tuple[str, int, str]]:
+        """What earlier commands have sent of this run."""
+        run_id, names = self._run.info.run_id, self._run.data.metrics
+        return {_point(each) for name in names for each in self._client.get_metric_history(run_id, name)}
+
+
+def _point(metric: Any) -> tuple[str, int, str]:
+    """The value is text, so that a NaN equals itself."""
+    return metric.key, metric.step, str(float(metric.value))
 
 
 def _plain(name: str) -> str:

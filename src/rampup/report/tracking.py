@@ -15,6 +15,7 @@ from rampup.runs.tail import Tail
 from rampup.secrets import redacted
 
 TRACKERS = ("mlflow", "tensorboard", "wandb")
+CATCHING_UP = ("mlflow",)  # They can tell what they have of a run, so they are offered all of it.
 
 _PATIENCE_SECONDS = 120
 
@@ -34,12 +35,13 @@ def tracked(
 ) -> Iterator[Callable[..., None]]:
     """The trackers follow the folder's events from now on. Gives a function that takes `config` and `summary`."""
     environment = {**os.environ, **(variables or {})}
-    start = str(Tail(folder / "metrics.jsonl").position)
+    end = Tail(folder / "metrics.jsonl").position
     streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    command = [sys.executable, "-P", "-m", "rampup.report.trackers", str(folder), start]
-    processes = {
-        name: subprocess.Popen([*command, name], env=environment, start_new_session=True, **streams) for name in names
-    }
+    processes = {}
+    for name in names:
+        start = 0 if name in CATCHING_UP else end
+        command = [sys.executable, "-P", "-m", "rampup.report.trackers", str(folder), str(start), name]
+        processes[name] = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
     ending: dict[str, Any] = {}
     try:
         yield ending.update

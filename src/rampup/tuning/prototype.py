@@ -20,7 +20,7 @@ from rampup.tuning.load import Load
 from rampup.tuning.trainable import Request, Trainable
 from rampup.tuning.trials import Probed, Trials
 from rampup.tuning.verdict import absolute_margin, learns, mean_and_noise
-from rampup.wording import settings_text
+from rampup.wording import counted, settings_text
 
 _POINTS_ON_CURVE = 8
 
@@ -172,7 +172,8 @@ def _validated_like(reference: Recipe, prototype: Recipe) -> Recipe:
 def warnings_about(given: Sequence[Result]) -> list[str]:
     if not given or not (recipe := given[0].recipe) or _evaluated_often(recipe) == recipe:
         return []
+    evaluations = counted(len(given[0].curve), "evaluation")
     return [
-        f"The reference runs have only {len(given[0].curve)} evaluation(s) each, which can overstate the speed-up. "
+        f"The reference runs have only {evaluations} each, which can overstate the speed-up. "
         f"Train them with --set eval_every={_evaluated_often(recipe).eval_every:g}."
     ]

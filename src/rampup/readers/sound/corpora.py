@@ -85,7 +85,7 @@ def read_clips(data: Path, options: TableOptions) -> Corpus:
     manifests = [file for file in files if _MANIFEST.fullmatch(file.name) and split_of(file.name)]
     if manifests or (data.is_file() and not is_sound(data)):
         return _corpus(*_of_manifests(root, options, needs_text=False), list(filter(is_sound, files)))
-    splits = files_by_split(find_sounds(data), lambda file: _inside(data.absolute(), file))
+    splits = files_by_split(find_sounds(data), lambda file: _inside(root, file))
     return Corpus({split: _opened([_Listed(file, "") for file in files]) for split, files in splits.items()}, [])
 
 
