@@ -3,7 +3,8 @@ PYTHON ?= python3
 OLDEST_TORCH ?= torch==2.13.0
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := .venv/bin
-# pip compiles nothing below, so Python must keep what it compiles, or each process would compile torch anew.
+INSTALL ?= $(BIN)/pip install --quiet --no-compile
+# The installer compiles nothing, so Python must keep what it compiles, or each process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo gpu-report test test-gpu test-oldest test-slow lint figures
@@ -14,7 +15,7 @@ demo: .venv/installed
 
 # One more process than two cores, since the cluster tests spend minutes waiting.
 test: .venv/installed
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 # The other tests start more ranks than most machines have GPUs, so they run on the CPU.
 test-gpu: .venv/installed
@@ -49,6 +50,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(INSTALL) $(TORCH) --editable ".[dev]"
 	touch $@

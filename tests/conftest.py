@@ -23,6 +23,21 @@ from rampup.launch.local import LocalLauncher
 from rampup.runs.folder import claim
 
 TOYS = Path(__file__).with_name("toys.py")
+# Each group needs large libraries of its own, which only one worker and its fork server then have to import.
+GROUPS = {
+    "models": (
+        "adapters/",
+        "workloads/",
+        "test_docs.py",
+        "test_examples.py",
+        "engine/torch/test_no_waits.py",
+        "engine/torch/test_recomputation.py",
+        "engine/torch/test_scalar_tracing.py",
+        "loader/test_to_tensorflow.py",
+    ),
+    "jax": ("engine/jax/", "api/", "techniques/", "loader/test_to_jax.py"),
+    "launchers": ("launch/slurm/test_cluster.py", "launch/test_launchers.py"),
+}
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -42,10 +57,18 @@ def quick_processes(tmp_path_factory):
         yield
 
 
+def group_of(path):
+    name = str(path.relative_to(TOYS.parent))
+    return next((group for group, places in GROUPS.items() if name.startswith(places)), name)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no worker is left alone with one at the end."""
-    longest = ("test_cluster.py", "test_scale.py", "test_launchers.py")
-    items.sort(key=lambda item: item.path.name not in longest)
+    """A worker takes a whole group or file. The longest start first, so that none is left alone with one at the end."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item.path)))
+    first = [*GROUPS, "tuning/test_scale.py"]
+    items.sort(key=lambda item: group_of(item.path) not in first)
 
 
 def pytest_runtest_setup(item):

@@ -27,7 +27,8 @@ def slow_to_read(**changes):
     return rampup.Workload(**vars(toys.mlp()) | {"train": SlowRows(), "recipe": recipe} | changes)
 
 
-def test_it_finds_cheaper_steps_with_the_same_result_and_never_trains_the_prototype(tmp_path):
+def test_it_finds_cheaper_steps_with_the_same_result_and_never_trains_the_prototype(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.disable", True)  # Trying compilation would take most of the time.
     outcome = rampup.scale(slow_to_read(), quick=True, out=tmp_path, quiet=True)
     assert outcome["verdict"] == "same_result"
     assert outcome["speedup"]["estimate"]

@@ -21,9 +21,11 @@ from rampup.faults.peer_exit import ending_together
 from rampup.faults.root_cause import DISK_FULL
 from rampup.faults.signals import NOTICES, stop_requests
 from rampup.launch.fork_server import serve
+from rampup.recipe.recipe import registered_optimizers
 from rampup.runs.folder import RunFolder
 from rampup.world import World
 
+registered_optimizers()  # Reading every package's metadata is then not left to each rank.
 gc.freeze()
 gc.enable()
 

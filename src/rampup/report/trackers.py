@@ -35,6 +35,7 @@ class _Wandb:
 
 class _TensorBoard:
     def __init__(self, folder: Path) -> None:
+        sys.modules["tensorflow"] = None  # type: ignore[assignment]  # It would import all that, to open a file.
         writers = require("tensorboard.summary.writer.event_file_writer")
         self._writer = writers.EventFileWriter(str(folder / "tensorboard"))
         self._step = 0
