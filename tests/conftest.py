@@ -42,6 +42,7 @@ GROUPS = {
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 gc.set_threshold(100_000)  # as in preload/sitecustomize.py
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # With more processes than cores, fewer switches save time.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,6 +54,7 @@ def quick_processes(tmp_path_factory):
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         patch.setenv("KERAS_BACKEND", "torch")  # Importing TensorFlow would choose itself, for all later tests.
+        patch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")  # Too few kernels would repay them.
         patch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # A thread that spins takes a core from another test.
         yield
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from marks import slow
 from safetensors.torch import load_file
 from stores import SECRET, serving
 
@@ -68,7 +69,7 @@ def batches(loader, count=None):
     return [{name: column.tolist() for name, column in batch.items()} for batch in islice(loader, count)]
 
 
-@pytest.mark.parametrize("files", [12, pytest.param(1010, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("files", [12, slow(1010)])
 def test_the_batches_equal_those_from_disk(store, tmp_path, files):
     write(tmp_path / "shop=7", files, 30)
     write(tmp_path / "shop=8", 1, 30_000, "without an ending", row_group_size=20_000)

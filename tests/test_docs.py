@@ -27,7 +27,7 @@ from rampup.recipe.recipe import optimizer_names
 
 pytestmark = pytest.mark.usefixtures("shared_launcher")
 
-SLOW_PAGES = ("buckets", "trackers")
+SLOW_PAGES = ("buckets", "images", "models", "ncf", "sessions", "trackers")
 SAMPLES = ROOT / "tests/formats/1"
 
 

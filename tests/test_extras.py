@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from marks import slow
 
 from rampup.extras import EXTRAS
 
@@ -20,7 +21,7 @@ def without_extras(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("workload", "message"),
     [
-        *(pytest.param(f"mnist-{name}", f"'rampup[{name}]'", marks=pytest.mark.slow) for name in ("jax", "keras")),
+        *(slow(f"mnist-{name}", f"'rampup[{name}]'") for name in ("jax", "keras")),
         ("ssd", "'rampup[detection]'"),
         ("dlrm", ""),
     ],

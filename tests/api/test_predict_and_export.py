@@ -34,6 +34,7 @@ def test_every_row_gets_the_models_output_in_order_without_its_label(train, quic
     assert "exists already" in again.stderr
 
 
+@pytest.mark.slow
 def test_jax_predicts_on_two_ranks_and_its_export_answers_alike(train):
     import jax.export
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import toys
+from marks import slow
 
 import rampup
 
@@ -28,7 +29,7 @@ def test_slow_reading_is_found_and_its_cure_named(tmp_path):
     assert found["recipe"]["epochs"] == 10
 
 
-@pytest.mark.parametrize(("name", "devices", "operator"), [("toys.py", 2, "aten::"), ("jax_toys.py", 1, "dot")])
+@pytest.mark.parametrize(("name", "devices", "operator"), [("toys.py", 2, "aten::"), slow("jax_toys.py", 1, "dot")])
 def test_the_command_shows_the_parts_and_writes_a_trace(quick_command, toys_file, name, devices, operator):
     done = quick_command("profile", f"{toys_file.with_name(name)}:mlp", "--devices", devices, "--json")
     assert done.returncode == 0, done.stderr

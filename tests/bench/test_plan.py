@@ -102,6 +102,7 @@ def test_a_container_gets_exactly_these_arguments(plan):
     ]
 
 
+@pytest.mark.slow
 def test_ten_thousand_runs_have_different_names_even_where_their_labels_agree(plan):
     params = {"a": ["x/y", "x_y", "x y", "x|y", *range(6)], **{name: list(range(10)) for name in "bcd"}}
     sweep = {"systems": {"s": {"devices-ids": [0]}}, "benchmarks": {"b": {"command": "echo {a}", "params": params}}}

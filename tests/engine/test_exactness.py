@@ -6,11 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import toys
+from marks import slow
 from torch.testing import assert_close
 
 import rampup
-
-SLOW = pytest.mark.slow
 
 
 def assert_same_weights(first, second):
@@ -32,7 +31,7 @@ def test_one_rank_gives_the_weights_of_a_plain_pytorch_loop(train):
         assert_close(train("mlp", rows=250, clip_norm=0.2, fused=fused).weights, model.state_dict(), rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("devices", [2, 3, pytest.param(4, marks=SLOW)])
+@pytest.mark.parametrize("devices", [2, 3, slow(4)])
 def test_fifty_steps_agree_at_any_world_size(baseline, train, devices):
     many = train("mlp", devices=devices)
     assert many["steps"] == 50
@@ -42,7 +41,7 @@ def test_fifty_steps_agree_at_any_world_size(baseline, train, devices):
 
 @pytest.mark.parametrize("form", ["rows", "scalar", "tokens", "token_mean"])
 @pytest.mark.parametrize(
-    "split", [pytest.param({"devices": 4}, marks=SLOW), {"micro_batch_size": 5}, {"devices": 3, "micro_batch_size": 3}]
+    "split", [slow({"devices": 4}), slow({"micro_batch_size": 5}), {"devices": 3, "micro_batch_size": 3}]
 )
 def test_a_last_batch_smaller_than_the_world_has_the_gradient_of_one_process(baseline, train, form, split):
     settings = {"rows": 26, "batch_size": 24, "epochs": 3, "optimizer": "sgd", "lr": 0.5, "clip_norm": 1, "form": form}
@@ -105,9 +104,7 @@ def test_ranks_decide_on_the_target_together(train):
     assert reached["stopped_by"] == "target"
 
 
-@pytest.mark.parametrize(
-    ("devices", "micro_batch_size"), [(1, 16), pytest.param(2, 4, marks=SLOW), pytest.param(4, 1, marks=SLOW)]
-)
+@pytest.mark.parametrize(("devices", "micro_batch_size"), [(1, 16), slow(2, 4), slow(4, 1)])
 def test_the_rate_trace_depends_on_neither_ranks_nor_accumulation(train, tmp_path, devices, micro_batch_size):
     train("rate_trace", log=tmp_path / "rates", devices=devices, micro_batch_size=micro_batch_size)
     expected = [0.01 * (n + 1) / 100 for n in range(100)] + [0.01 * (900 - n) / 900 for n in range(900)]

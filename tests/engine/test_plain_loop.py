@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from marks import slow
 from torch.testing import assert_close
 
 import rampup
@@ -112,7 +113,7 @@ def test_all_parts_train_on_two_ranks_and_across_a_resume(train, tmp_path, parts
     [
         {"devices": 4},
         {"devices": 2, "strategy": "fsdp"},
-        pytest.param({"devices": 2, "compile": True}, marks=pytest.mark.slow),
+        slow({"devices": 2, "compile": True}),
     ],
 )
 def test_batch_norm_sees_the_whole_batch_beside_filler_shards_and_compiled_code(train, tmp_path, split):

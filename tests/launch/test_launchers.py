@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from marks import slow
 from namespaces import host, require, wait_for
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -88,9 +89,7 @@ def test_ranks_with_different_seeds_are_refused_at_the_start(alone, toys_file, t
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    "name", ["MPICH", *(pytest.param(each, marks=pytest.mark.slow) for each in ("Open MPI", "torchrun"))]
-)
+@pytest.mark.parametrize("name", ["MPICH", *(slow(each) for each in ("Open MPI", "torchrun"))])
 def test_torch_finds_its_peers_by_the_variables_that_run_sets(under, name, tmp_path):
     (tmp_path / "script.py").write_text(ALL_REDUCE)
     assert under(name, "run", "--", "script.py").stdout.count("total 3") == 2

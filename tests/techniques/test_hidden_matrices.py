@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from marks import slow
 from torch import nn
 from torch.testing import assert_close
 
 from rampup import Recipe
 from rampup.techniques.registry import optimizer_of
 
-pytestmark = pytest.mark.parametrize("name", ["muon", "soap"])
+BOTH = pytest.mark.parametrize("name", ["muon", "soap"])
+MUON_FIRST = pytest.mark.parametrize("name", ["muon", slow("soap")])
 
 
+@BOTH
 def test_a_first_step_in_jax_is_the_same(name):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(5, 3), nn.Conv1d(3, 7, 2), nn.Linear(7, 2))
@@ -35,6 +38,7 @@ def test_a_first_step_in_jax_is_the_same(name):
         assert np.asarray(updates[key]) == pytest.approx(after - before[key], abs=1e-5)
 
 
+@MUON_FIRST
 def test_sharding_and_a_resume_change_nothing(train, tmp_path, name):
     settings = {"optimizer": name, "rows": 97, "weight_decay": 0.1, "decay": "linear", "cooldown": 0.5, "average": 0.5}
     train("wide", out=tmp_path / "run", **settings, devices=2, strategy="fsdp", max_steps=3)
@@ -42,5 +46,6 @@ def test_sharding_and_a_resume_change_nothing(train, tmp_path, name):
     assert_close(resumed.weights, train("wide", **settings).weights, rtol=0, atol=1e-8)
 
 
+@MUON_FIRST
 def test_it_learns_in_jax_with_an_average(train, name):
     assert train("jax:mlp", optimizer=name, lr=0.03, average=0.1)["metrics"]["valid"]["accuracy"] > 0.7

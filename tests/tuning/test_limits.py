@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from marks import slow
 from scipy import stats
 
 from rampup import InputError
@@ -47,7 +48,7 @@ def test_the_targets_bound_is_students():
     assert attain(scores, -1, 0.8).worst == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("budget", [39.5, 41, 43, 45])
+@pytest.mark.parametrize("budget", [41, *map(slow, (39.5, 43, 45))])
 def test_a_budget_that_ends_the_search_early_is_used_and_is_inconclusive(scripted, budget):
     machine = scripted()
     outcome = machine.scale(budget_seconds=budget, margin="0.001%")

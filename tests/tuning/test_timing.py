@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from marks import slow
 from scipy import stats
 from tuning.scripted import PROTOTYPE
 
@@ -17,7 +18,7 @@ from rampup.tuning.speedup import measure_speedup
 from rampup.tuning.timing import Pair, prototype_runs
 
 
-@pytest.mark.parametrize("start", [0, 20, 38, 42, 46, 50, 54])
+@pytest.mark.parametrize("start", [0, 46, *map(slow, (20, 38, 42, 50, 54))])
 def test_a_busy_minute_at_any_stage_hardly_changes_the_speed_up(scripted, start):
     idle = scripted().scale()
     busy = scripted(busy=lambda now: start <= now < start + 60).scale()
@@ -49,7 +50,7 @@ def test_a_machine_that_stays_busy_gets_an_answer_with_a_warning_after_a_bounded
     assert machine.waited < 2.1 * outcome.reference[0].seconds
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize(("before", "after"), [(2, 1), slow(1, 2)])
 def test_a_pace_that_changes_after_the_reference_counts_for_neither_side(scripted, before, after):
     steady = scripted().scale()
     machine = scripted(drift=lambda now: after if "search" in machine.stages() else before)

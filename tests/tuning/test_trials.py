@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from formats.make import TINY
+from marks import slow
 
 from rampup import InputError, Recipe, RunError
 from rampup.errors import OutOfMemoryError
@@ -47,7 +48,7 @@ def decisions(outcome):
 
 
 @pytest.mark.parametrize("stage", ["probe", "search", "confirm", "timing"])
-@pytest.mark.parametrize("error", OUTAGES)
+@pytest.mark.parametrize("error", [OUTAGES[0], *map(slow, OUTAGES[1:])])
 def test_a_passing_fault_decides_nothing(scripted, error, stage):
     expected = decisions(scripted().scale())
     assert decisions(scripted(trouble=failing(error, stage, times=2)).scale()) == expected

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from marks import slow
 from tuning.scripted import PROTOTYPE, true_quality
 
 MARGIN, NOISE = 0.006, 0.002
@@ -25,11 +26,11 @@ def share_kept(scripted, draws, loss_on_test_rows):
     return share
 
 
-@pytest.mark.parametrize("draws", [5, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draws", [5, slow(200)])
 def test_a_recipe_that_is_worse_by_the_margin_is_kept_at_most_one_time_in_twenty(scripted, draws):
     assert share_kept(scripted, draws, loss_on_test_rows=MARGIN) <= 0.05
 
 
-@pytest.mark.parametrize("draws", [5, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draws", [5, slow(100)])
 def test_an_equal_recipe_is_found_and_kept_four_times_in_five(scripted, draws):
     assert share_kept(scripted, draws, loss_on_test_rows=0) >= 0.8

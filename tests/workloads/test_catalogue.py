@@ -46,8 +46,8 @@ PUBLISHED = {
     "vnet": "45.6",
     "unet-industrial": "1.85",
 }
-# The others are variants of these, or train on two ranks in test_families.py.
-QUICK = ("efficientnet-b0", "ssd", "efficientdet", "mask-rcnn", "unet dims=3", "bert", "transformer", "dlrm", "vae-cf")
+# The others wait for `make test-slow`. test_families.py trains several of them on two ranks.
+QUICK = ("efficientnet-b0", "ssd", "bert", "dlrm", "vae-cf")
 UNEXPORTABLE = {"mask-rcnn": "do not have one entry for each row", "tacotron2": "until it decides to stop"}
 SHORT = {"jasper": {"max_seconds": 2}, "quartznet": {"max_seconds": 2}}  # of the published size's synthetic rows
 ONE_ROW = ("unet dims=3", "bart", "nnunet", "vnet")

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import shapes
 import torch
+from marks import slow
 from PIL import Image
 
 import rampup
@@ -102,7 +103,7 @@ def sentences(count, seed):
     return [" ".join(each) for each in np.random.default_rng(seed).choice(["cats", "dogs", "run"], (count, 5))]
 
 
-@pytest.mark.parametrize("name", ["transformer", pytest.param("bart", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["transformer", slow("bart")])
 def test_bleu_and_rouge_agree_with_their_libraries(scored, tmp_path, name):
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu import corpus_bleu

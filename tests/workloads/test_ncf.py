@@ -84,6 +84,7 @@ def test_ranking_all_items_matches_a_slow_count():
     assert gains.tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_fast_learns_the_synthetic_log_and_says_that_it_is_synthetic(tmp_path):
     result = rampup.train(ncf.workload(), recipe="fast", out=tmp_path, quiet=True)
     assert result["metrics"]["test"]["hr@10"] > 0.85 > 0.4 > result["metrics"]["test"]["popularity_hr@10"]

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from marks import slow
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -50,8 +51,8 @@ def days(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({"memory_budget": 20_000}, marks=pytest.mark.slow),
-        {"training": "masked", "softmax": "sampled", "negatives": 16, "min_count": 9, "micro_batch_size": 5},
+        slow({"memory_budget": 20_000}),
+        slow({"training": "masked", "softmax": "sampled", "negatives": 16, "min_count": 9, "micro_batch_size": 5}),
         {"model": "gru", "protocol": "incremental"},
     ],
     ids=["streamed", "masked and sampled", "gru by day"],

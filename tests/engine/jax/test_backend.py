@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import toys
+from marks import slow
 from torch.testing import assert_close
 
 from rampup import InputError, Loader
@@ -29,7 +30,7 @@ def assert_as_in_torch(in_jax, in_torch):
             {"devices": 2, "micro_batch_size": 7, "strategy": "fsdp"},
         ),
         ({"lr": 0.03}, {"own": "adam"}),
-        pytest.param({"batch_size": 50}, {"devices": 3}, marks=pytest.mark.slow),
+        slow({"batch_size": 50}, {"devices": 3}),
     ],
     ids=["one device", "two devices", "sharded and accumulated", "own optimizer", "three devices"],
 )
@@ -56,7 +57,7 @@ def plain_loop_with_batch_norm(splits, batches):
     return {"params.first": first.detach(), "params.last": last.detach(), "state": mean}, scored.mean().item()
 
 
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("devices", [slow(1), 2])
 def test_batch_norm_sees_no_filler_in_a_short_batch_or_one_that_the_ranks_do_not_divide(train, devices):
     run = train("jax:normalized", devices=devices, eval_every=2)
     splits = {"train": toys.classes(23, 0, "float64"), "valid": toys.classes(13, 1, "float64")}

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from marks import slow
 from torch.testing import assert_close
 
 
@@ -13,7 +14,7 @@ def assert_same(many, one):
     [
         {"optimizer": "adamw", "fused": True},
         {"optimizer": "lamb", "weight_decay": 0.01, "clip_norm": 0.1},
-        {"optimizer": "lars", "lr": 1, "momentum": 0.9, "micro_batch_size": 7},
+        slow({"optimizer": "lars", "lr": 1, "momentum": 0.9, "micro_batch_size": 7}),
     ],
     ids=lambda settings: settings["optimizer"],
 )
@@ -35,6 +36,7 @@ def test_an_overflow_in_one_slice_makes_all_ranks_skip(train):
     assert train("overflowing", precision="fp16", devices=2, strategy="fsdp")["skipped_steps"] == 1
 
 
+@pytest.mark.slow
 def test_a_vision_model_with_its_channels_last_stops_and_resumes(train, tmp_path):
     settings = {"size": "tiny", "workers": 0, "fused": True, "devices": 2, "strategy": "fsdp"}
     train("=resnet50", out=tmp_path / "run", max_steps=2, **settings)

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from marks import slow
 from torch import nn
 from torch.testing import assert_close
 
@@ -44,7 +45,7 @@ def test_a_model_without_blocks_is_refused():
         checkpoint_blocks(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", slow("fsdp")])
 def test_it_keeps_the_weights_on_two_ranks(baseline, train, strategy):
     found = train("wide", optimizer="lamb", checkpoint_activations=True, devices=2, strategy=strategy)
     assert_close(found.weights, baseline("wide", optimizer="lamb").weights, rtol=0, atol=1e-9)

@@ -1,4 +1,5 @@
 import pytest
+from marks import slow
 from torch.testing import assert_close
 
 from rampup import InputError
@@ -15,8 +16,8 @@ def assert_same(many, one):
     ("settings", "sharding"),
     [
         ({"optimizer": "adamw", "weight_decay": 0.1, "clip_norm": 0.1}, SHARDED | {"micro_batch_size": 2}),
-        ({"optimizer": "adamw", "weight_decay": 0.1, "sparse": True, "fused": True}, SHARDED | {"devices": 3}),
-        ({"tied": True, "average": 0.5}, SHARDED),
+        slow({"optimizer": "adamw", "weight_decay": 0.1, "sparse": True, "fused": True}, SHARDED | {"devices": 3}),
+        slow({"tied": True, "average": 0.5}, SHARDED),
         ({"sparse": True, "clip_norm": 0.1, "fused": True}, {"devices": 2, "strategy": "fsdp"}),
     ],
 )
@@ -54,6 +55,7 @@ def test_a_run_resumes_at_any_size_with_its_tables_sharded_or_whole(train, tmp_p
     ],
     ids=lambda options: options["built_in"],
 )
+@pytest.mark.slow
 def test_the_recommenders_shard_their_tables(train, options):
     assert_same(train("in_float64", **options, **SHARDED), train("in_float64", **options))
 

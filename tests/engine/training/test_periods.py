@@ -1,10 +1,11 @@
 import pytest
+from marks import slow
 from torch.testing import assert_close
 
 from rampup import InputError
 
 
-@pytest.mark.parametrize("days", [50, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("days", [50, slow(1000)])
 def test_periods_resume_inside_and_between_them_on_other_ranks(train, tmp_path, days):
     for steps, devices in ((7, 2), (20, 3), (days * 3 // 2, 1)):
         train("by_day", days=days, out=tmp_path / "run", max_steps=steps, devices=devices)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import toys
+from marks import slow
 from torch.testing import assert_close
 
 import rampup
@@ -38,7 +39,7 @@ def test_a_resume_mid_epoch_on_other_devices_ends_with_the_unbroken_weights(trai
     assert_close(resumed.weights, train(name, **settings).weights, rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGUSR2"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", slow("SIGUSR2")])
 def test_a_signal_to_one_rank_saves_one_checkpoint_for_all(train, tmp_path, name):
     settings = {"out": tmp_path / "run", "trouble": name, "mark": tmp_path / "once", "epochs": 40}
     assert train("troubled", devices=2, **settings)["status"] == "interrupted"

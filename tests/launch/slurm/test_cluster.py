@@ -5,6 +5,7 @@ import shlex
 import sys
 
 import pytest
+from marks import slow
 from namespaces import wait_for
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -96,7 +97,7 @@ def test_data_that_the_second_node_lacks_fails_before_step_0(cluster, login_node
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize("site", ["jureca", "juwels", "juwels-booster", "jusuf"])
+@pytest.mark.parametrize("site", ["juwels-booster", *map(slow, ("jureca", "juwels", "jusuf"))])
 @pytest.mark.parametrize("dev", ["", "--dev"])
 def test_slurm_accepts_each_juelich_script(submit, cluster, site, dev):
     script = json.loads(submit(f"--site {site} {dev} --nodes 2 --account p1 --dry-run --no-load", "train ncf").stdout)[
@@ -141,6 +142,7 @@ def test_on_the_default_site_each_gpu_gets_its_share_of_the_nodes_cores(submit):
     assert "#SBATCH --cpus-per-task=32" in submit("--devices 2 --dry-run --no-load", "train ncf").stdout
 
 
+@pytest.mark.slow
 def test_doctor_reduces_across_the_allocation(cluster):
     found = json.loads(cluster("salloc", "--nodes=2", "rampup", "doctor", "--json").stdout)
     assert [rank["host"] for rank in found["ranks"]] == ["node-a", "node-b"]

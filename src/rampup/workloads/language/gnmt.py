@@ -29,9 +29,8 @@ class Gnmt(nn.Module):
         self.attending, self.attention = lstm(width), _Attention(width)
         self.decoder = nn.ModuleList(lstm(2 * width) for _ in range(layers - 1))
         self.head = nn.Linear(width, vocabulary)
-        bound = (
-            0.1 * (1024 / width) ** 0.5
-        )  # NVIDIA's 0.1 would let a narrower model's signal fade from layer to layer.
+        # NVIDIA's 0.1 would let a narrower model's signal fade from layer to layer.
+        bound = 0.1 * (1024 / width) ** 0.5
         for name, weight in self.named_parameters():
             if name.startswith(("tokens", "head")) or ".weight_" in name:
                 nn.init.uniform_(weight, -bound, bound)
