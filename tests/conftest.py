@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,12 +42,13 @@ GROUPS = {
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 gc.set_threshold(100_000)  # as in preload/sitecustomize.py
-os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # With more processes than cores, fewer switches save time.
 
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_processes(tmp_path_factory):
     """The tests' programs are tiny, so their time goes to importing and compiling."""
+    with suppress(OSError):  # There are more processes than cores, and this policy switches between them less often.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(TOYS.with_name("preload")), prepend=os.pathsep)
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")

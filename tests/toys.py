@@ -252,7 +252,7 @@ def leaking():
     return rampup.Workload(**vars(mlp()) | {"train": train, "valid": valid})
 
 
-def troubled(trouble: str, mark: Path | None = None):
+def troubled(trouble: str, mark: Path | None = None, valid_rows=0):
     """The last rank misbehaves on its 20th batch; with a `mark`, only in the first attempt, which leaves it."""
     calls, first_attempt = [], not (mark and mark.exists())
 
@@ -271,7 +271,7 @@ def troubled(trouble: str, mark: Path | None = None):
             time.sleep(0.05 if trouble == "wait" else 0.01)
         return cross_entropy(model, batch)
 
-    return rampup.Workload(**vars(mlp()) | {"loss": loss})
+    return rampup.Workload(**vars(mlp(valid_rows=valid_rows)) | {"loss": loss})
 
 
 def is_last_rank():

@@ -41,7 +41,7 @@ def test_efficiency_and_the_projection_match_a_hand_calculation(scaling, on_two,
     [
         (row([80, 81, 79]), "slower"),
         (row([120, 121, 119]), "faster"),
-        (row([60, 85, 130]), "same"),
+        (row([60, 85, 130]), "too noisy"),
         (row([97, 97.1, 96.9]), "same"),
         (row([50]), "too few repeats"),
         (row([], status="out_of_memory"), "broken"),

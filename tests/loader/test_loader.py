@@ -264,3 +264,8 @@ def test_shared_draws_are_the_same_on_every_rank_and_differ_between_steps():
 def test_a_program_that_handles_term_can_end_while_its_workers_are_alive():
     code = "import rampup, signal; signal.signal(15, print); next(kept := iter(rampup.Loader([1, 2, 3], 1, workers=1)))"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+def test_rows_of_different_sizes_name_the_way_out():
+    with pytest.raises(InputError, match="collate that resizes"):
+        list(Loader([{"image": np.zeros((side, side))} for side in (2, 3)], 2))

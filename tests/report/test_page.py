@@ -54,7 +54,7 @@ def is_whole_on_the_first_screen(locator):
     ("changes", "headline"),
     [
         ({"speedup": speedup(60)}, "Faster, and it reaches the target"),
-        ({"speedup": speedup(20)}, "It reaches the target, but is no faster"),
+        ({"speedup": speedup(20)}, "It reaches the target, but no gain in speed is shown"),
         (
             {"verdict": "same_result", "differences": [Difference(what="loss", difference=0, tolerance=1e-5)]},
             "Faster, with the same result",
@@ -95,3 +95,16 @@ def test_the_reason_of_a_failed_run_is_read_without_scrolling_sideways(phone):
     phone.set_content(sweep_page.render(sweep(1, status="failed", metrics={}, message=f"See {LONG}"), {}))
     assert phone.locator("h1").inner_text() == "0 of 1 run completed"
     assert is_whole_on_the_first_screen(phone.get_by_text(LONG))
+
+
+def test_a_drop_within_the_noise_is_not_called_no_change(phone):
+    before, after = sweep(100), sweep(0, metrics={"samples_per_second": Spread.of([20, 40, 110])})
+    phone.set_content(sweep_page.render(after, {"new against old": compare(before, after, 0.05)}))
+    assert phone.locator("h1").inner_text() == "1 run may have become slower"
+    assert "more repeats" in phone.locator("h1 + p").inner_text()
+
+
+def test_runs_without_a_score_get_no_empty_chart():
+    (trial, *_) = Outcome.read(STORED / "search/scale.json").confirmation
+    diverged = trial.model_copy(update={"curve": [(1.0, float("nan"))]})
+    assert "Quality against time" not in search(reference=[diverged], confirmation=[])

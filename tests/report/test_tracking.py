@@ -95,6 +95,8 @@ def mlflow_runs(monkeypatch, tmp_path):
 def test_a_resume_continues_the_same_mlflow_run(quick_command, toys_file, mlflow_runs):
     words = ["train", f"{toys_file}:mlp", "--set=valid_rows=50", "--out=run", "--track=mlflow", "--json"]
     quick_command(*words, "--set=max_steps=20")
+    assert quick_command(*words, "--resume", "--lr=0.5").returncode == 2
+    assert [run.info.status for run in mlflow_runs()[1]] == ["FINISHED"]
     result = json.loads(quick_command(*words, "--resume").stdout)
     client, (run,) = mlflow_runs()
     history = sorted((each.step, each.value) for each in client.get_metric_history(run.info.run_id, "valid/accuracy"))
@@ -103,10 +105,12 @@ def test_a_resume_continues_the_same_mlflow_run(quick_command, toys_file, mlflow
     assert (run.data.params["max_steps"], run.data.tags["latest.max_steps"]) == ("20", "None")
 
 
-def test_what_mlflow_missed_of_a_finished_run_is_sent_later(quick_command, toys_file, mlflow_runs):
-    words = ["train", f"{toys_file}:mlp", "--set=valid_rows=50", "--out=run", "--json"]
-    result = json.loads(quick_command(*words).stdout)
-    assert "already complete" in quick_command(*words, "--resume", "--track=mlflow").stderr
+def test_what_mlflow_missed_of_a_run_that_crashed_is_sent_later_and_once(quick_command, toys_file, mlflow_runs):
+    words = ["train", f"{toys_file}:troubled", "--set=trouble=SIGKILL", "--set=mark=mark", "--out=run", "--resume"]
+    words += ["--set=valid_rows=50", "--set=eval_every=0.5"]
+    assert quick_command(*words).returncode == 1
+    result = json.loads(quick_command(*words, "--json").stdout)
+    assert "already complete" in quick_command(*words, "--track=mlflow").stderr
     client, (run,) = mlflow_runs()
     history = sorted((each.step, each.value) for each in client.get_metric_history(run.info.run_id, "valid/accuracy"))
     assert history == [(each["step"], each["quality"]) for each in result["curve"]]

@@ -104,5 +104,5 @@ def _trained(folder: RunFolder, spec: RunSpec, runner: Runner, trackers: Sequenc
 
 
 def _for_trackers(result: Result, spec: RunSpec) -> dict[str, Any]:
-    summary = result.model_dump(mode="json", exclude={"machine"})
+    summary = result.model_dump(mode="json", exclude={"machine", "identity"})
     return {"config": summary.pop("recipe") | spec.options, "summary": summary}

@@ -12,7 +12,7 @@ from rampup.welch import half_width
 
 _RISK = 0.05  # of a false alarm, shared among all runs
 
-Verdict = Literal["faster", "slower", "same", "too few repeats", "broken", "not comparable"]
+Verdict = Literal["faster", "slower", "same", "too noisy", "too few repeats", "broken", "not comparable"]
 
 
 class Change(Record):
@@ -22,9 +22,17 @@ class Change(Record):
     verdict: Verdict
 
     @property
+    def is_worse(self) -> bool:
+        return self.verdict in ("slower", "broken")
+
+    @property
+    def may_be_slower(self) -> bool:
+        return self.verdict in ("too noisy", "too few repeats") and (self.ratio or 1) < 1
+
+    @property
     def is_regression(self) -> bool:
         """A drop that cannot be tested counts, or a sweep without repeats could never fail."""
-        return self.verdict in ("slower", "broken") or (self.verdict == "too few repeats" and (self.ratio or 1) < 1)
+        return self.is_worse or (self.may_be_slower and self.verdict == "too few repeats")
 
 
 def compare(before: Sweep, after: Sweep, tolerance: float) -> list[Change]:
@@ -63,6 +71,8 @@ def _change(old: Row, new: Row | None, tolerance: float, risk: float) -> Change:
             verdict = "too few repeats"
         elif _differ(before, after, risk):
             verdict = "faster" if ratio > 1 else "slower"
+        else:
+            verdict = "too noisy"
     return Change(before=old, after=new, ratio=ratio, verdict=verdict)
 
 

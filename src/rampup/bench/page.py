@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from textwrap import fill
@@ -53,9 +54,11 @@ def render(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
     rankings = {name: _by_speed(rows) for name, rows in sections.items()}
     described = sorted((row for row in sweep.runs if row.machine), key=_detail)
     machines = {f"{row.system} {row.machine.device}": row for row in described if row.machine}
+    headline, next_step = _lead(sweep, [change for changes in comparisons.values() for change in changes])
     return template("sweep.html").render(
         sweep=sweep,
-        headline=_headline(sweep, comparisons),
+        headline=headline,
+        next_step=next_step,
         comparisons=comparisons,
         sections=sections,
         fastest={name: ranked[-1] for name, ranked in rankings.items() if len(ranked) > 1},
@@ -64,12 +67,20 @@ def render(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
     )
 
 
-def _headline(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
-    if comparisons:
-        worse = sum(change.is_regression for changes in comparisons.values() for change in changes)
-        return f"{counted(worse, 'run')} became slower or broke" if worse else "No run became slower"
-    completed = sum(row.status == "completed" for row in sweep.runs)
-    return f"{completed:,} of {counted(len(sweep.runs), 'run')} completed"
+def _lead(sweep: Sweep, changes: list[Change]) -> tuple[str, str]:
+    """Gives the page's headline and the next step."""
+    if worse := {change.before.name for change in changes if change.is_worse}:
+        step = "They are in red. For a workload, `rampup profile` shows where a step's time goes."
+        return f"{counted(len(worse), 'run')} became slower or broke", step
+    if doubtful := {change.before.name for change in changes if change.may_be_slower}:
+        return f"{counted(len(doubtful), 'run')} may have become slower", "To find out, measure with more `repeats`."
+    if changes:
+        return "No run became slower", ""
+    statuses = Counter(row.status for row in sweep.runs)
+    headline = f"{statuses['completed']:,} of {counted(len(sweep.runs), 'run')} completed"
+    if statuses.keys() & {"failed", "timed_out", "out_of_memory"}:
+        return headline, "Mend the causes, which are in red below. Then repeat the command with `--retry-failed`."
+    return headline, "Repeat the command to measure the rest." if statuses["pending"] else ""
 
 
 def _by_speed(rows: list[Row]) -> list[Row]:
@@ -105,7 +116,7 @@ def _bars(rows: list[Row]) -> Figure | None:
 def _curves(curves: list[Curve]) -> list[Figure]:
     if not curves:
         return []
-    figures = [Figure((WIDTH, 3 + 0.2 * len(curves[: len(PALETTE)])), layout="constrained") for _ in range(2)]
+    figures = [Figure((WIDTH, 3.2 + 0.2 * len(curves[: len(PALETTE)])), layout="constrained") for _ in range(2)]
     speed, efficiency = (figure.add_subplot() for figure in figures)
     for curve, colour in zip(curves, PALETTE, strict=False):
         measured = [point for point in curve.points if point.samples_per_second]
@@ -116,6 +127,8 @@ def _curves(curves: list[Curve]) -> list[Figure]:
             [point.devices for point in projected], [point.projected or 0 for point in projected], ":", color=colour
         )
         efficiency.plot(counts, [100 * (point.efficiency or 0) for point in measured], "o-", color=colour, label=label)
+    if any(point.projected for curve in curves for point in curve.points):
+        speed.plot([], [], ":", color=PALETTE[-1], label="Projected, not measured")
     speed.set(ylabel="Samples per second", ylim=(0, None))
     speed.yaxis.set_major_formatter(lambda value, _: amount(value))
     efficiency.set(ylabel="% of a perfect speed-up", ylim=(0, max(105, efficiency.get_ylim()[1])))

@@ -280,7 +280,12 @@ class Feed:
 def _default_collate(rows: list[Any]) -> Any:
     from torch.utils.data import default_collate
 
-    return default_collate(rows)
+    try:
+        return default_collate(rows)
+    except RuntimeError as error:
+        if "equal size" not in str(error):
+            raise
+        raise InputError(f"A batch's rows differ in size: {error}. Give a collate that resizes or pads them.") from None
 
 
 def _blocks(picks: Iterator[Pick], rows: int) -> Iterator[list[Pick]]:

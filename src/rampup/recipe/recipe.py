@@ -47,8 +47,8 @@ class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     optimizer: str = "adam"
-    """`sgd`, `adam`, `adamw`, `lars`, `lamb`, `novograd`, `muon`, `soap`, or one that you install. `own` stands for a
-    workload's optimizer of any other kind."""
+    """The rule that updates the weights: `sgd`, `adam`, `adamw`, `lars`, `lamb`, `novograd`, `muon`, `soap`, or one
+    that you install. `own` stands for a workload's optimizer of any other kind."""
     lr: Positive = 1e-3
     """The learning rate at its peak."""
     batch_size: Count = 64
@@ -92,7 +92,8 @@ class Recipe(BaseModel):
     many times `batch_size`."""
 
     precision: Literal["fp32", "tf32", "bf16", "fp16", "auto"] = "fp32"
-    """`fp32`, `tf32`, or mixed precision with `bf16` or `fp16`. `auto` picks the best that the hardware has."""
+    """The number format of the arithmetic: `fp32`, `tf32`, or mixed precision with `bf16` or `fp16`. `auto` picks the
+    best that the hardware has."""
     fused: bool | tuple[FusedPart, ...] = False
     """Faster kernels with the same mathematics: `true` for all, or some parts, as in `optimizer,lookups`."""
     sparse: bool = False

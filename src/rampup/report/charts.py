@@ -40,7 +40,7 @@ def draw_charts(outcome: Outcome) -> dict[str, str]:
     """The charts that there is data for, by name."""
     figures = {}
     with matplotlib.rc_context(STYLE):
-        if any(trial.curve for trial in outcome.reference + outcome.confirmation):
+        if any(np.isfinite(quality) for each in outcome.reference + outcome.confirmation for _, quality in each.curve):
             figures["quality"] = _quality(outcome)
         measured = [each for each in outcome.probes if each.status == "completed"]
         if len({each.settings["batch_size"] for each in measured}) > 1:

@@ -40,16 +40,15 @@ def render(outcome: Outcome) -> str:
 def _headline(outcome: Outcome) -> str:
     if not outcome.learns:
         return "The model does not learn"
-    if outcome.verdict == "reached_target" and not (outcome.speedup and outcome.speedup.is_worthwhile):
-        return "It reaches the target, but is no faster"
+    if outcome.verdict == "reached_target" and not (outcome.speedup and outcome.speedup.is_shown):
+        return "It reaches the target, but no gain in speed is shown"
     return _HEADLINES[outcome.verdict]
 
 
 def _meaning(key: str) -> str:
-    """The first sentence of a recipe key's description, unless that only lists its values."""
+    """The first sentence of a recipe key's description."""
     description = " ".join((Recipe.model_fields[key].description or "").split())
-    sentence = re.split(r"[.:](?: |$)", description)[0]
-    return "" if sentence.startswith("`") else sentence.replace("`", "")
+    return re.split(r"[.:](?: |$)", description)[0].replace("`", "")
 
 
 def template(name: str) -> Template:

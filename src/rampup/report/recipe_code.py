@@ -56,7 +56,7 @@ def left_behind(outcome: Outcome, framework: Framework) -> str:
     carried = "These lines bring the optimizer, the batch, the rate, the schedule and the length"
     if not parts:
         return f"{carried}. No part of the gain needs rampup's loop."
-    fused = " Of the fused kernels, the optimizer's come along." if "fused" in changed else ""
+    fused = " The lines do use the fused optimizer." if "fused" in changed else ""
     return f"{carried}. This part of the gain needs rampup's loop: {', '.join(parts)}.{fused}"
 
 

@@ -29,11 +29,11 @@ class Mlflow:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(f"MLFLOW_{name}", value)
         self._mlflow, self._folder = require("mlflow"), RunFolder(folder)
-        self._unsent: list[Any] = []
+        self._unsent: dict[tuple[str, int], Any] = {}  # by name and step, which a run repeats after a crash
         self._step, self._next_try = 0, 0.0
 
     def log(self, values: dict[str, float], step: int) -> None:
-        self._unsent += self._metrics(values, step)
+        self._unsent |= {(each.key, step): each for each in self._metrics(values, step)}
         self._step = step
         if time.monotonic() > self._next_try:
             with suppress(self._mlflow.MlflowException):
@@ -41,8 +41,10 @@ class Mlflow:
             self._next_try = time.monotonic() + _SENDING_SECONDS
 
     def finish(self, config: dict[str, Any], summary: dict[str, float], status: str) -> None:
-        self._unsent += self._metrics(summary, self._step)
         self._send()
+        latest = self._run.data.metrics
+        changed = [each for each in self._metrics(summary, self._step) if latest.get(each.key) != each.value]
+        self._client.log_batch(self._run.info.run_id, metrics=changed)
         for trial in sorted(self._folder.inner_runs(), key=lambda each: each.path):
             if (result := Result.read_if_sound(trial.result)) and result.steps:
                 self._add_trial(trial.path.name, result)
@@ -53,9 +55,10 @@ class Mlflow:
         self._end(self._run, config, status)
 
     def _send(self) -> None:
-        lacking = [each for each in self._unsent if _point(each) not in self._held]
+        lacking = [metric for point, metric in self._unsent.items() if point not in self._held]
         self._client.log_batch(self._run.info.run_id, metrics=lacking)
-        self._unsent = []
+        self._held.update(self._unsent)
+        self._unsent = {}
 
     def _add_trial(self, name: str, result: Result) -> None:
         run = self._found_or_made(
@@ -112,15 +115,10 @@ class Mlflow:
         return run
 
     @cached_property
-    def _held(self) -> set[tuple[str, int, str]]:
-        """What earlier commands have sent of this run."""
+    def _held(self) -> set[tuple[str, int]]:
+        """The names and steps that MLflow has of this run."""
         run_id, names = self._run.info.run_id, self._run.data.metrics
-        return {_point(each) for name in names for each in self._client.get_metric_history(run_id, name)}
-
-
-def _point(metric: Any) -> tuple[str, int, str]:
-    """The value is text, so that a NaN equals itself."""
-    return metric.key, metric.step, str(float(metric.value))
+        return {(name, each.step) for name in names for each in self._client.get_metric_history(run_id, name)}
 
 
 def _plain(name: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from rampup.extras import require
 from rampup.report.to_mlflow import Mlflow
+from rampup.report.tracking import CATCHING_UP
 from rampup.runs.folder import RunFolder
 from rampup.runs.tail import Tail
 
@@ -75,21 +76,26 @@ def _numbers_in(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     return found
 
 
+def _ending() -> dict[str, Any]:
+    return dict(json.loads(sys.stdin.read() or "{}"))
+
+
 def _follow(folder: Path, position: int, name: str) -> None:
-    tracker = None
-
-    def started() -> _Wandb | _TensorBoard | Mlflow:
-        """Only once there is something to say, so that a run that is refused leaves nothing."""
-        return tracker or _KINDS[name](folder)
-
-    for event in _events(Tail(folder / "metrics.jsonl", position)):
+    """The tracker starts only once there is something new to say, so that a run that is refused changes nothing."""
+    path = folder / "metrics.jsonl"
+    has_stepped = any("step" in event for event in _events(Tail(path, position)))
+    ending = {} if has_stepped else _ending()
+    if not (has_stepped or ending):
+        return
+    tracker = _KINDS[name](folder)
+    for event in _events(Tail(path, 0 if name in CATCHING_UP else position)):
         if "step" in event:
             values = event.get("metrics") or {key: event.get(key) for key in ("loss", "lr", "samples_per_second")}
-            (tracker := started()).log(_numbers_in(values, f"{event['event']}/"), event["step"])
-    if (ending := json.loads(sys.stdin.read() or "{}")) or tracker:
-        summary = ending.get("summary", {})
-        status = summary.get("status", "completed") if ending else "failed"
-        started().finish(ending.get("config") or {}, _numbers_in(summary), status)
+            tracker.log(_numbers_in(values, f"{event['event']}/"), event["step"])
+    ending = ending or _ending()
+    summary = ending.get("summary", {})
+    status = summary.get("status", "completed") if ending else "failed"
+    tracker.finish(ending.get("config") or {}, _numbers_in(summary), status)
 
 
 if __name__ == "__main__":

@@ -35,13 +35,12 @@ def tracked(
 ) -> Iterator[Callable[..., None]]:
     """The trackers follow the folder's events from now on. Gives a function that takes `config` and `summary`."""
     environment = {**os.environ, **(variables or {})}
-    end = Tail(folder / "metrics.jsonl").position
+    start = str(Tail(folder / "metrics.jsonl").position)
     streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    processes = {}
-    for name in names:
-        start = 0 if name in CATCHING_UP else end
-        command = [sys.executable, "-P", "-m", "rampup.report.trackers", str(folder), str(start), name]
-        processes[name] = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
+    command = [sys.executable, "-P", "-m", "rampup.report.trackers", str(folder), start]
+    processes = {
+        name: subprocess.Popen([*command, name], env=environment, start_new_session=True, **streams) for name in names
+    }
     ending: dict[str, Any] = {}
     try:
         yield ending.update

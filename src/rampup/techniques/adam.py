@@ -87,4 +87,4 @@ adamw = OptimizerTechnique(
     follow_batch=shorter_first_beta,
     start_from=_in_place_of_sgd,
 )
-short_second_beta = Technique(title="Short second beta", order=20, start_from=_with_short_second_beta)
+short_second_beta = Technique(title="Lower beta2 for Adam", order=20, start_from=_with_short_second_beta)

@@ -10,7 +10,7 @@ def _options(workload: Description, prototype: Recipe) -> list[Settings]:
 
 
 resident = Technique(
-    title="Resident data",
+    title="Data kept in memory",
     keys=("resident",),
     keeps_mathematics=True,
     never_slower=True,
