@@ -105,6 +105,7 @@ def test_a_recogniser_learns_spoken_digits(learnt, real_data, tmp_path, name):
 
 def test_a_forecaster_beats_the_seasonal_naive_forecast(learnt, real_data):
     scores, _ = learnt("tft", real_data / "m4-hourly", history=48, windows=65_536, epochs=2)
+    print(f"q_risk_50: {scores['q_risk_50']:.4f}")
     assert scores["q_risk_50"] < trivial("the day before", scores["seasonal_naive_q_risk_50"])
 
 

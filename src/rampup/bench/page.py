@@ -70,7 +70,7 @@ def render(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
 def _lead(sweep: Sweep, changes: list[Change]) -> tuple[str, str]:
     """Gives the page's headline and the next step."""
     if worse := {change.before.name for change in changes if change.is_worse}:
-        step = "They are in red. For a workload, `rampup profile` shows where a step's time goes."
+        step = "The table lists those first. For a workload, `rampup profile` shows where a step's time goes."
         return f"{counted(len(worse), 'run')} became slower or broke", step
     if doubtful := {change.before.name for change in changes if change.may_be_slower}:
         return f"{counted(len(doubtful), 'run')} may have become slower", "To find out, measure with more `repeats`."

@@ -11,7 +11,7 @@ from rampup.techniques.technique import OptimizerTechnique, Technique
 from rampup.techniques.warmup import with_warmup_and_cooldown
 from rampup.tuning.outcome import Rung, Trial
 from rampup.tuning.trials import Trials
-from rampup.wording import duration, score
+from rampup.wording import amount, duration, score
 
 _OPTIMIZER_KEYS = ("optimizer", "lr", "betas", "momentum", "trust")
 _RATE_HINT = 4  # A guess at how far the prototype's rate can rise, where the winner's is another optimizer's.
@@ -45,7 +45,7 @@ def climb(trials: Trials, workload: Description, prototype: Recipe, winner: Reci
     scheduled = with_warmup_and_cooldown(start).replace(epochs=min(winner.epochs, prototype.epochs))
     hint = at_batch_size(winner, start.batch_size).lr / start.lr if winner.optimizer == start.optimizer else _RATE_HINT
     factors = (hint, math.sqrt(hint)) if abs(math.log2(hint)) > 1 else (1, 2)
-    rates = [run(f"Prototype's batch, {f:.2g} x rate", scheduled.replace(lr=start.lr * f)) for f in factors]
+    rates = [run(f"Prototype's batch, {amount(f)} x rate", scheduled.replace(lr=start.lr * f)) for f in factors]
     return [*rungs, Rung(name="Prototype's batch, tuned rate", trial=max(rates, key=quality), aside=True)]
 
 
