@@ -52,8 +52,7 @@ def render(sweep: Sweep, comparisons: Mapping[str, Sequence[Change]]) -> str:
             curves = [each for each in sweep.curves if each.benchmark == name]
             charts[name] = [Markup(as_svg(figure)) for figure in (_bars(rows), *_curves(curves)) if figure]
     rankings = {name: _by_speed(rows) for name, rows in sections.items()}
-    described = sorted((row for row in sweep.runs if row.machine), key=_detail)
-    machines = {f"{row.system} {row.machine.device}": row for row in described if row.machine}
+    machines = {f"{row.system} {row.machine.device}": row for row in sorted(sweep.runs, key=_detail) if row.machine}
     headline, next_step = _lead(sweep, [change for changes in comparisons.values() for change in changes])
     return template("sweep.html").render(
         sweep=sweep,

@@ -20,7 +20,7 @@ _ENDINGS = {"completed": "FINISHED", "interrupted": "KILLED", "out_of_time": "KI
 
 
 class Mlflow:
-    """It is given all of a run's values, from the first, and sends those that MLflow lacks.
+    """Takes all of a run's values, from the first, and sends those that MLflow lacks.
 
     What cannot be sent is kept for the next try, so an outage that ends before the run loses nothing.
     """
