@@ -105,9 +105,9 @@ def test_a_resume_continues_the_same_mlflow_run(quick_command, toys_file, mlflow
     assert (run.data.params["max_steps"], run.data.tags["latest.max_steps"]) == ("20", "None")
 
 
-def test_what_mlflow_missed_of_a_run_that_crashed_is_sent_later_and_once(quick_command, toys_file, mlflow_runs):
-    words = ["train", f"{toys_file}:troubled", "--set=trouble=SIGKILL", "--set=mark=mark", "--out=run", "--resume"]
-    words += ["--set=valid_rows=50", "--set=eval_every=0.5"]
+def test_what_mlflow_missed_of_a_run_that_crashed_is_sent_once(quick_command, toys_file, mlflow_runs, tmp_path):
+    words = ["train", f"{toys_file}:troubled", "--set=trouble=SIGKILL", f"--set=mark={tmp_path}/mark", "--out=run"]
+    words += ["--resume", "--set=valid_rows=50", "--set=eval_every=0.5"]
     assert quick_command(*words).returncode == 1
     result = json.loads(quick_command(*words, "--json").stdout)
     assert "already complete" in quick_command(*words, "--track=mlflow").stderr
