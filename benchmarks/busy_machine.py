@@ -3,18 +3,20 @@
 python benchmarks/busy_machine.py [SEARCHES]
 
 Each side is searched SEARCHES times, by default once, and the medians are compared. More than one also shows how much
-two idle searches differ.
+two idle searches differ. The searches are kept in runs/figures/busy/.
 """
 
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import median
 
 from measuring import rampup
 
 from rampup.world import usable_cores
 
+OUT = Path(__file__).parents[1] / "runs/figures/busy"
 BUSY_SECONDS = 60
 SPIN = "import sys, time\nend = time.monotonic() + float(sys.argv[1])\nwhile time.monotonic() < end: pass"
 
@@ -23,7 +25,7 @@ def speedup(name, spinners):
     started = time.monotonic()
     others = [subprocess.Popen([sys.executable, "-c", SPIN, str(BUSY_SECONDS)]) for _ in range(spinners)]
     try:
-        outcome = rampup("scale", "ncf", "--margin", "2%")
+        outcome = rampup("scale", "ncf", "--margin", "2%", out=OUT / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     finally:
         for process in others:
             process.kill()
