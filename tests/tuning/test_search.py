@@ -81,3 +81,11 @@ def test_no_technique_is_blamed_for_a_batch_that_crashes():
     search, _ = Landscape(crashes=lambda recipe: recipe.batch_size > 128).search(slots=1)
     assert search.failures == {}
     assert search.winner().batch_size <= 128
+
+
+def test_at_its_last_trial_a_search_with_no_safe_point_offers_one_that_was_tried_and_good(drawn, monkeypatch):
+    landscape, search, _ = drawn[0]
+    monkeypatch.setattr("rampup.tuning.search._CAUTION", 1000)
+    assert search.winner() is None
+    monkeypatch.setattr("rampup.tuning.search._MOST_TRIALS", len(search.runs))
+    assert landscape.quality(search.winner()) > search.bar.quality - landscape.noise

@@ -96,7 +96,10 @@ class Search:
 
     def best(self) -> Points | None:
         """Gives the quickest point that is safe by the model, among those that were tried at some length."""
-        safe = self._safe(self.points[np.isfinite(self._qualities)])
+        scored = self.points[np.isfinite(self._qualities)]
+        safe = self._safe(scored)
+        if not len(safe) and len(self.runs) >= _MOST_TRIALS:
+            return self._likeliest(scored)
         return next((point for point in safe if self._is_checked(point)), safe[0] if len(safe) else None)
 
     def winner(self) -> Recipe | None:
@@ -194,6 +197,12 @@ class Search:
         """No margin lies below a target, so there the winner must also clear the bar by its seed noise."""
         safe = self.outlook.safe(points, _CAUTION, noises=0 if self._aim.lower_bar else 1)
         return safe[self.outlook.time.seconds(safe) < self._aim.seconds / _WORTH_A_CHANGE]
+
+    def _likeliest(self, points: Points) -> Points | None:
+        """On a plateau near the bar, no point may ever be safe. The confirmation then judges the furthest ahead."""
+        quick = points[self.outlook.time.seconds(points) < self._aim.seconds / _WORTH_A_CHANGE]
+        leads = self.outlook.quality.mean(quick)
+        return quick[leads.argmax()] if leads.max(initial=-1) >= 0 else None
 
     def _is_checked(self, point: Points, trials: int = _CHECKS) -> bool:
         nearby = self.points[np.isfinite(self._qualities) & (abs(self.points[:, LENGTH] - point[LENGTH]) <= _NEARBY)]
