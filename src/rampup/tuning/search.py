@@ -196,11 +196,15 @@ class Search:
     def _safe(self, points: Points) -> Points:
         """No margin lies below a target, so there the winner must also clear the bar by its seed noise."""
         safe = self.outlook.safe(points, _CAUTION, noises=0 if self._aim.lower_bar else 1)
-        return safe[self.outlook.time.seconds(safe) < self._aim.seconds / _WORTH_A_CHANGE]
+        return self._quick(safe)
+
+    def _quick(self, points: Points) -> Points:
+        """Gives those that are enough faster than the prototype to be worth a change."""
+        return points[self.outlook.time.seconds(points) < self._aim.seconds / _WORTH_A_CHANGE]
 
     def _likeliest(self, points: Points) -> Points | None:
         """On a plateau near the bar, no point may ever be safe. The confirmation then judges the furthest ahead."""
-        quick = points[self.outlook.time.seconds(points) < self._aim.seconds / _WORTH_A_CHANGE]
+        quick = self._quick(points)
         leads = self.outlook.quality.mean(quick)
         return quick[leads.argmax()] if leads.max(initial=-1) >= 0 else None
 
