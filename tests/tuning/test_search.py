@@ -83,9 +83,16 @@ def test_no_technique_is_blamed_for_a_batch_that_crashes():
     assert search.winner().batch_size <= 128
 
 
-def test_at_its_last_trial_a_search_with_no_safe_point_offers_one_that_was_tried_and_good(drawn, monkeypatch):
-    landscape, search, _ = drawn[0]
-    monkeypatch.setattr("rampup.tuning.search._CAUTION", 1000)
+def test_a_search_that_ends_with_no_safe_point_offers_one_that_was_tried_and_good():
+    landscape = Landscape.drawn(15)
+    search, _ = landscape.search(seconds=25)
+    assert search.ran_out
+    assert search.best() is None
+    assert landscape.quality(search.winner()) >= BAR
+    assert landscape.seconds(search.winner()) < landscape.seconds(PROTOTYPE) / 5
+
+
+def test_a_search_that_ends_with_every_trial_below_the_bar_offers_none():
+    search, _ = Landscape.drawn(16).search(seconds=25)
+    assert search.runs
     assert search.winner() is None
-    monkeypatch.setattr("rampup.tuning.search._MOST_TRIALS", len(search.runs))
-    assert landscape.quality(search.winner()) > search.bar.quality - landscape.noise

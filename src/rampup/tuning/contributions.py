@@ -32,7 +32,7 @@ def searched_contributions(search: Search, space: Space, prototype_seconds: floa
     """Compares the model's times to the bar with and without each technique that was in a trial."""
     for title, message in search.failures.items():
         yield Contribution(title=title, basis="failed", message=message)
-    outlook, winner = search.outlook, search.best()
+    outlook, winner = search.outlook, search.choice()
     if not len(outlook.points):
         return
     best = outlook.best if winner is None else winner

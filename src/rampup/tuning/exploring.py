@@ -104,8 +104,9 @@ class Explorer:
             *searched_contributions(search, space, aim.seconds),
             *probed_contributions(speeds, prototype.recipe, winner),
         ]
-        # Without a budget, a search that has found something ends by its time as a matter of course.
-        found.out_of_time = speeds.cut_short or (search.ran_out and (not winner or request.budget_seconds < math.inf))
+        # Without a budget, a search that has found a safe recipe ends by its time as a matter of course.
+        wants_more = search.best() is None or request.budget_seconds < math.inf
+        found.out_of_time = speeds.cut_short or (search.ran_out and wants_more)
 
     def _run_rounds(self, search: Search, slots: list[Slot], allowance: Allowance) -> None:
         while True:

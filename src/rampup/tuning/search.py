@@ -57,6 +57,7 @@ class Search:
         self._overheads: list[float] = []
         self._spent_seconds = self._whole_seconds = 0.0
         self._exploring = True
+        self._seconds_to_beat = self._aim.seconds / _WORTH_A_CHANGE
         self.outlook = self._fitted()
 
     def ask(self, seconds_left: float) -> list[Candidate]:
@@ -96,14 +97,22 @@ class Search:
 
     def best(self) -> Points | None:
         """Gives the quickest point that is safe by the model, among those that were tried at some length."""
-        scored = self.points[np.isfinite(self._qualities)]
-        safe = self._safe(scored)
-        if not len(safe) and len(self.runs) >= _MOST_TRIALS:
-            return self._likeliest(scored)
+        safe = self._safe(self._scored)
         return next((point for point in safe if self._is_checked(point)), safe[0] if len(safe) else None)
 
+    def choice(self) -> Points | None:
+        """Gives the point to confirm: the best, or if none is safe, the tried one that is furthest ahead of the bar.
+
+        On a plateau near the bar no point is ever safe, and a search that is cut short may not have got that far.
+        """
+        if (best := self.best()) is not None:
+            return best
+        quick = self._quick(self._scored)
+        leads = self.outlook.quality.mean(quick)
+        return quick[leads.argmax()] if leads.max(initial=-1) >= 0 else None
+
     def winner(self) -> Recipe | None:
-        return None if (best := self.best()) is None else self._space.recipe(best)
+        return None if (choice := self.choice()) is None else self._space.recipe(choice)
 
     # The rounds
 
@@ -119,7 +128,7 @@ class Search:
         return True
 
     def _expects_a_gain(self) -> bool:
-        return bool(self.outlook.merits.max() >= -math.log2(self._aim.seconds / _WORTH_A_CHANGE))
+        return bool(self.outlook.merits.max() >= -math.log2(self._seconds_to_beat))
 
     def _finalists(self) -> Points:
         return self._safe(np.vstack([self.outlook.leaders(), self.points]))
@@ -137,7 +146,7 @@ class Search:
         shortest = _SHORTEST * most_seconds / (most_seconds + self._spent_seconds) if most_seconds > 0 else 0
         while len(chosen) < problem.slots:
             free_seconds = max((float(outlook.time.cost(point[None])[0]) for point in chosen), default=0)
-            found = outlook.most_telling(self._aim.seconds / _WORTH_A_CHANGE, free_seconds, most_seconds, shortest)
+            found = outlook.most_telling(self._seconds_to_beat, free_seconds, most_seconds, shortest)
             self.ran_out |= found is None and not chosen
             if found is None or (not chosen and found[1] < _WORTH_KNOWING and len(self.runs) >= _LEAST_TRIALS):
                 break
@@ -186,6 +195,11 @@ class Search:
 
     # What is known
 
+    @property
+    def _scored(self) -> Points:
+        scored: Points = self.points[np.isfinite(self._qualities)]
+        return scored
+
     def _fitted(self) -> Outlook:
         space, qualities = self._space, self._qualities
         is_telling = np.array([run.result.status in ("completed", "diverged") for run in self.runs], bool)
@@ -200,14 +214,8 @@ class Search:
 
     def _quick(self, points: Points) -> Points:
         """Gives those that are enough faster than the prototype to be worth a change."""
-        return points[self.outlook.time.seconds(points) < self._aim.seconds / _WORTH_A_CHANGE]
-
-    def _likeliest(self, points: Points) -> Points | None:
-        """On a plateau near the bar, no point may ever be safe. The confirmation then judges the furthest ahead."""
-        quick = self._quick(points)
-        leads = self.outlook.quality.mean(quick)
-        return quick[leads.argmax()] if leads.max(initial=-1) >= 0 else None
+        return points[self.outlook.time.seconds(points) < self._seconds_to_beat]
 
     def _is_checked(self, point: Points, trials: int = _CHECKS) -> bool:
-        nearby = self.points[np.isfinite(self._qualities) & (abs(self.points[:, LENGTH] - point[LENGTH]) <= _NEARBY)]
+        nearby = self._scored[abs(self._scored[:, LENGTH] - point[LENGTH]) <= _NEARBY]
         return sum(kind_of(each) == kind_of(point) for each in nearby) >= trials
