@@ -6,6 +6,8 @@ from tuning.scripted import true_quality
 
 from rampup import RunError
 from rampup.report.page import render
+from rampup.tuning.search import Search
+from rampup.tuning.space import LENGTH
 
 
 def crashing_with(optimizer):
@@ -60,3 +62,29 @@ def test_a_search_that_an_earlier_method_confirmed_keeps_its_winner(scripted):
     (machine.path / "scale.json").write_text(json.dumps(stored))
     assert machine.scale().winner == first.winner
     assert machine.stages() == ["workload"]
+
+
+def test_a_budget_keeps_time_to_confirm_a_winner_that_is_not_safe(scripted, monkeypatch):
+    monkeypatch.setattr("rampup.tuning.search._CAUTION", 1000)
+    assert scripted().scale(budget_seconds=60).verdict == "kept"
+
+
+def test_a_second_search_with_no_safe_recipe_leaves_the_safe_winner_of_the_first(scripted, monkeypatch):
+    def far_too_short(search):
+        point = search.outlook.best.copy()
+        point[LENGTH] -= 3
+        return point
+
+    def trouble(stage, spec):
+        if stage == "probe" and "search" in machine.stages():
+            monkeypatch.setattr(Search, "safe_best", lambda search: None)
+            monkeypatch.setattr(Search, "choice", far_too_short)
+
+    def busy(now):
+        stages = machine.stages()
+        return "reference" in stages and "search" not in stages and stages[-1] == "probe"
+
+    machine = scripted(busy=busy, trouble=trouble)
+    outcome = machine.scale()
+    assert "\nOther work disturbed the probes, and has ended." in machine.said
+    assert outcome.verdict == "kept"

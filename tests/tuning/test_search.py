@@ -2,6 +2,7 @@
 
 from statistics import geometric_mean
 
+import numpy as np
 import pytest
 from tuning.landscapes import BAR, PROTOTYPE, Landscape
 
@@ -87,12 +88,18 @@ def test_a_search_that_ends_with_no_safe_point_offers_one_that_was_tried_and_goo
     landscape = Landscape.drawn(15)
     search, _ = landscape.search(seconds=25)
     assert search.ran_out
-    assert search.best() is None
+    assert search.safe_best() is None
     assert landscape.quality(search.winner()) >= BAR
     assert landscape.seconds(search.winner()) < landscape.seconds(PROTOTYPE) / 5
 
 
 def test_a_search_that_ends_with_every_trial_below_the_bar_offers_none():
     search, _ = Landscape.drawn(16).search(seconds=25)
-    assert search.runs
+    assert max(run.result.score("valid") for run in search.runs) < BAR
+    assert search.winner() is None
+
+
+def test_a_trial_that_a_later_failure_rules_out_is_not_offered(monkeypatch):
+    search, _ = Landscape.drawn(15).search(seconds=25)
+    monkeypatch.setattr(search.outlook.failures, "allow", lambda points: np.zeros(len(points), bool))
     assert search.winner() is None

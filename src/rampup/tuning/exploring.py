@@ -43,6 +43,7 @@ class Explorer:
         self._request, self._trials, self._runner, self._prototype = request, trials, runner, prototype
         self._workload, self._say = prototype.workload, runner.say
         self._aim = aim_at_prototype(prototype) if request.target is None else aim_at_target(prototype, request.target)
+        self._has_safe_winner = False
         self._found = Explored(self._workload.direction * self._aim.bar.quality)
 
     def run(self) -> Explored:
@@ -96,21 +97,24 @@ class Explorer:
         search = Search(Problem(space, aim, workload.direction, request.search_seeds, max(1, len(slots))))
         self._run_rounds(search, slots, self._allowance(speeds))
 
-        found, winner = self._found, search.winner()
-        found.bar = workload.direction * search.bar.quality
-        found.winner = winner or found.winner
+        found, winner, is_safe = self._found, search.winner(), search.safe_best() is not None
         found.trials += [Trial.of(run.result) for run in search.runs]
+        if found.winner and (not winner or (self._has_safe_winner and not is_safe)):
+            return  # The earlier search did better.
+        found.winner, self._has_safe_winner = winner, is_safe
+        found.bar = workload.direction * search.bar.quality
         found.contributions = [
             *searched_contributions(search, space, aim.seconds),
             *probed_contributions(speeds, prototype.recipe, winner),
         ]
         # Without a budget, a search that has found a safe recipe ends by its time as a matter of course.
-        wants_more = search.best() is None or request.budget_seconds < math.inf
+        wants_more = not is_safe or request.budget_seconds < math.inf
         found.out_of_time = speeds.cut_short or (search.ran_out and wants_more)
 
     def _run_rounds(self, search: Search, slots: list[Slot], allowance: Allowance) -> None:
         while True:
-            best = search.best()
+            # A budget must leave time to confirm any winner. Without one, only a safe winner shortens the search.
+            best = search.choice() if self._request.budget_seconds < math.inf else search.safe_best()
             cost = None if best is None else float(search.outlook.time.cost(best[None])[0])
             seconds_left = allowance.seconds_left(cost)
             bar, candidates = search.bar, search.ask(seconds_left)

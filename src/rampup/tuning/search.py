@@ -27,7 +27,7 @@ _LEAST_TRIALS = 6  # before the model is trusted to say that nothing more is to 
 _WORTH_KNOWING = 0.015  # doublings of speed that one more trial is expected to bring, which is 1%
 _WORTH_A_CHANGE = 1.1  # times the speed of the prototype, or of a recipe that has been checked
 _SHORTEST = 2  # doublings that the first trials fall short of the bar by. It shrinks to 0 as the time is used up.
-_CAUTION = 1  # standard deviations of the model's doubt, by which the winner is ahead of the bar
+_CAUTION = 1  # standard deviations of the model's doubt, by which a safe point is ahead of the bar
 _CHECKS, _NEARBY = 2, 0.6  # So many of the winner's own trials lie within so many doublings of its length.
 _CHECKING_ROUNDS, _MOST_FOR_CHECKING = 2, 0.4  # The second is a share of the search's time.
 _BEFORE_LOWERING = 0.5  # of the search's time
@@ -95,19 +95,19 @@ class Search:
         """What the round that was last asked for is expected to take."""
         return float(self.outlook.time.cost(np.array(self._asked)).max())
 
-    def best(self) -> Points | None:
+    def safe_best(self) -> Points | None:
         """Gives the quickest point that is safe by the model, among those that were tried at some length."""
         safe = self._safe(self._scored)
         return next((point for point in safe if self._is_checked(point)), safe[0] if len(safe) else None)
 
     def choice(self) -> Points | None:
-        """Gives the point to confirm: the best, or if none is safe, the tried one that is furthest ahead of the bar.
+        """Gives the point to confirm. If none is safe, that is the quick trial that is furthest ahead of the bar.
 
         On a plateau near the bar no point is ever safe, and a search that is cut short may not have got that far.
         """
-        if (best := self.best()) is not None:
+        if (best := self.safe_best()) is not None:
             return best
-        quick = self._quick(self._scored)
+        quick = self._quick(self._scored[self.outlook.failures.allow(self._scored)])
         leads = self.outlook.quality.mean(quick)
         return quick[leads.argmax()] if leads.max(initial=-1) >= 0 else None
 
@@ -208,7 +208,7 @@ class Search:
         return Outlook(space, quality, time, Failures(space, self.points, self.runs), self.points)
 
     def _safe(self, points: Points) -> Points:
-        """No margin lies below a target, so there the winner must also clear the bar by its seed noise."""
+        """No margin lies below a target, so there a safe point must also clear the bar by its seed noise."""
         safe = self.outlook.safe(points, _CAUTION, noises=0 if self._aim.lower_bar else 1)
         return self._quick(safe)
 

@@ -137,7 +137,7 @@ def nothing_found(workload: Description, target: float | None, out_of_time: bool
 
 
 def unsafe(winner: Result) -> str:
-    return f"The fastest recipe found is not safe: on fresh seed {winner.seed} it gave {run(winner)}"
+    return f"The recipe that the search chose is not safe: on fresh seed {winner.seed} it gave {run(winner)}"
 
 
 def against_target(workload: Description, attainment: Attainment, speedup: Speedup) -> str:
