@@ -36,6 +36,7 @@ class Landscape:
     noise: float = 0.001
     seed: int = 0
     ceiling: float = 1
+    ceiling_by_rate: float = 0  # that each doubling of the rate takes off it, as noisier steps settle less well
     crashes: object = lambda recipe: False
 
     @classmethod
@@ -67,7 +68,8 @@ class Landscape:
         useful /= (1 + recipe.batch_size / self.critical_batch) * (1 + 30 / steps)
         useful /= 2 ** (0.3 * off**2 if off > 0 else math.hypot(off, 2) - 2)
         useful *= 0.8 if recipe.weight_decay else 1
-        return min(self.ceiling, max(0.1, BAR + self.error * (1 - useful**-self.exponent)))
+        ceiling = self.ceiling - self.ceiling_by_rate * off
+        return min(ceiling, max(0.1, BAR + self.error * (1 - useful**-self.exponent)))
 
     def best_seconds(self):
         times = [math.inf]

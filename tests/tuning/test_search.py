@@ -1,5 +1,6 @@
 """The search on simulated landscapes, where the best recipe is known and no clock is involved."""
 
+from dataclasses import replace
 from statistics import geometric_mean
 
 import numpy as np
@@ -10,6 +11,10 @@ from tuning.landscapes import BAR, PROTOTYPE, Landscape
 @pytest.fixture(scope="module")
 def drawn():
     return [(landscape, *landscape.search()) for landscape in map(Landscape.drawn, range(8))]
+
+
+def plateau(seed):
+    return replace(Landscape.drawn(seed), error=0.1, ceiling=BAR - 0.012, ceiling_by_rate=0.008)
 
 
 def test_each_winner_truly_reaches_the_bar_but_for_its_noise(drawn):
@@ -64,6 +69,15 @@ def test_where_no_recipe_can_beat_the_prototype_one_within_the_margin_wins():
     assert landscape.seconds(winner) < 20
 
 
+@pytest.mark.parametrize("seed", [3, 18])
+def test_where_the_quickest_rates_level_off_below_the_bar_a_lower_one_wins(seed):
+    landscape = plateau(seed)
+    search, seconds = landscape.search(seconds=150)
+    assert landscape.quality(search.winner()) >= BAR
+    assert landscape.seconds(search.winner()) < landscape.seconds(PROTOTYPE) / 4
+    assert seconds <= 150
+
+
 def test_an_optimizer_that_crashes_costs_one_trial_and_is_named():
     search, _ = Landscape(crashes=lambda recipe: recipe.optimizer == "muon").search()
     assert [run.result.recipe.optimizer for run in search.runs].count("muon") == 1
@@ -85,9 +99,8 @@ def test_no_technique_is_blamed_for_a_batch_that_crashes():
 
 
 def test_a_search_that_ends_with_no_safe_point_offers_one_that_was_tried_and_good():
-    landscape = Landscape.drawn(15)
-    search, _ = landscape.search(seconds=25)
-    assert search.ran_out
+    landscape = plateau(3)
+    search, _ = landscape.search()
     assert search.safe_best() is None
     assert landscape.quality(search.winner()) >= BAR
     assert landscape.seconds(search.winner()) < landscape.seconds(PROTOTYPE) / 5
@@ -100,6 +113,6 @@ def test_a_search_that_ends_with_every_trial_below_the_bar_offers_none():
 
 
 def test_a_trial_that_a_later_failure_rules_out_is_not_offered(monkeypatch):
-    search, _ = Landscape.drawn(15).search(seconds=25)
+    search, _ = plateau(3).search()
     monkeypatch.setattr(search.outlook.failures, "allow", lambda points: np.zeros(len(points), bool))
     assert search.winner() is None

@@ -89,13 +89,19 @@ class Outlook:
         pick = (gains / np.maximum(free_seconds, self.time.cost(trials))).argmax()
         return trials[pick], float(gains.max())
 
+    def most_hopeful(self, seconds_to_beat: float, most_seconds: float) -> Points | None:
+        """Finds the trial that may be furthest ahead of the bar for its cost. On a plateau, merits mislead."""
+        trials = self._around_their_lengths(self.points)
+        trials = trials[(self.time.seconds(trials) < seconds_to_beat) & (self.time.cost(trials) <= most_seconds)]
+        hopes = (self.quality.mean(trials) + _HOPE * self.quality.deviation(trials)) / self.time.cost(trials)
+        return trials[hopes.argmax()] if hopes.max(initial=0) > 0 else None
+
     def safe(self, points: Points, caution: float, noises: float) -> Points:
         """Gives the points at each length that is ahead by `caution` standard deviations and so many seed noises.
 
         The quickest comes first.
         """
-        points = self.at_the_bar(points[self.failures.allow(points)])[0]
-        runs = np.vstack([self._space.at_lengths(points, points[:, LENGTH] + change) for change in _FINAL_LENGTHS])
+        runs = self._around_their_lengths(self.at_the_bar(points[self.failures.allow(points)])[0])
         least_doubt = _LEAST_DOUBT * max(1, self.quality.roughness)  # On a rough landscape, a cliff may be near.
         doubt = np.maximum(least_doubt, self.quality.deviation(runs)) + self.quality.erratic(runs)
         runs = runs[self.quality.mean(runs) >= caution * doubt + noises * self.quality.noise]
@@ -103,6 +109,9 @@ class Outlook:
 
     def leaders(self) -> Points:
         return self.points[np.argsort(-self.merits, kind="stable")[:_WORTH_A_TRIAL]]
+
+    def _around_their_lengths(self, points: Points) -> Points:
+        return np.vstack([self._space.at_lengths(points, points[:, LENGTH] + change) for change in _FINAL_LENGTHS])
 
     def _add(self, points: Points) -> None:
         known = {kind_of(point) for point in self.points}

@@ -30,6 +30,7 @@ _SHORTEST = 2  # doublings that the first trials fall short of the bar by. It sh
 _CAUTION = 1  # standard deviations of the model's doubt, by which a safe point is ahead of the bar
 _CHECKS, _NEARBY = 2, 0.6  # So many of the winner's own trials lie within so many doublings of its length.
 _CHECKING_ROUNDS, _MOST_FOR_CHECKING = 2, 0.4  # The second is a share of the search's time.
+_NEAR_THE_BAR = 1  # doublings that a trial may fall short by, for the bar to count as within reach
 _BEFORE_LOWERING = 0.5  # of the search's time
 _CLOCK_SLACK, _SLACK_SECONDS = 3, 10  # of a trial's time limit over its expected cost
 
@@ -71,7 +72,7 @@ class Search:
             if not self._asked and self._lower_the_bar_if_out_of_reach():
                 self._asked = self._to_explore(seconds_left)
             self._exploring = bool(self._asked)
-            self._asked = self._asked or self._to_check(seconds_left)
+            self._asked = self._asked or self._to_check(seconds_left) or self._to_leave_a_plateau(seconds_left)
         return [self._candidate(point, len(self.runs) + number) for number, point in enumerate(self._asked)]
 
     def tell(self, runs: Sequence[Run]) -> None:
@@ -186,6 +187,19 @@ class Search:
                 return list(self._space.at_lengths(np.tile(point, (len(lengths), 1)), lengths))
         self.ran_out = True
         return []
+
+    def _to_leave_a_plateau(self, seconds_left: float) -> list[Points]:
+        """The quickest recipes may level off below the bar. The time left then goes to any that may pass it."""
+        came_near = (self.outlook.quality.mean(self._scored) > -_NEAR_THE_BAR).any()
+        if not came_near or self.safe_best() is not None:
+            return []
+        chosen: list[Points] = []
+        while len(chosen) < self._problem.slots:
+            if (point := self.outlook.most_hopeful(self._seconds_to_beat, seconds_left)) is None:
+                break
+            chosen.append(point)
+            self.outlook.quality.expect(point)
+        return chosen
 
     def _candidate(self, point: Points, number: int) -> Candidate:
         recipe = self._space.trial(point)
