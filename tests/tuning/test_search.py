@@ -70,7 +70,7 @@ def test_where_no_recipe_can_beat_the_prototype_one_within_the_margin_wins():
 
 
 @pytest.mark.parametrize("seed", [3, 18])
-def test_where_the_quickest_rates_level_off_below_the_bar_a_lower_one_wins(seed):
+def test_where_the_quickest_rates_level_off_below_the_bar_one_that_passes_it_wins(seed):
     landscape = plateau(seed)
     search, seconds = landscape.search(seconds=150)
     assert landscape.quality(search.winner()) >= BAR
@@ -108,6 +108,7 @@ def test_a_search_that_ends_with_no_safe_point_offers_one_that_was_tried_and_goo
 
 def test_a_search_that_ends_with_every_trial_below_the_bar_offers_none():
     search, _ = Landscape.drawn(16).search(seconds=25)
+    assert search.ran_out
     assert max(run.result.score("valid") for run in search.runs) < BAR
     assert search.winner() is None
 

@@ -90,7 +90,10 @@ class Outlook:
         return trials[pick], float(gains.max())
 
     def most_hopeful(self, seconds_to_beat: float, most_seconds: float) -> Points | None:
-        """Finds the trial that may be furthest ahead of the bar for its cost. On a plateau, merits mislead."""
+        """Finds the trial that may be furthest ahead of the bar for its cost.
+
+        A merit takes it that more length makes up for a shortfall, which on a plateau it does not.
+        """
         trials = self._around_their_lengths(self.points)
         trials = trials[(self.time.seconds(trials) < seconds_to_beat) & (self.time.cost(trials) <= most_seconds)]
         hopes = (self.quality.mean(trials) + _HOPE * self.quality.deviation(trials)) / self.time.cost(trials)

@@ -45,7 +45,10 @@ class Problem:
 
 
 class Search:
-    """First it tries the techniques' own recipes, then whatever would teach the most, and last it checks the best."""
+    """First it tries the techniques' own recipes, then whatever would teach the most, and then it checks the best.
+
+    If none is safe by then, it looks among slower recipes.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._space, self._aim = problem, problem.space, problem.aim
@@ -104,7 +107,7 @@ class Search:
     def choice(self) -> Points | None:
         """Gives the point to confirm. If none is safe, that is the quick trial that is furthest ahead of the bar.
 
-        On a plateau near the bar no point is ever safe, and a search that is cut short may not have got that far.
+        On a plateau near the bar no point may ever be safe, and a search that is cut short may not have got that far.
         """
         if (best := self.safe_best()) is not None:
             return best
@@ -189,7 +192,10 @@ class Search:
         return []
 
     def _to_leave_a_plateau(self, seconds_left: float) -> list[Points]:
-        """The quickest recipes may level off below the bar. The time left then goes to any that may pass it."""
+        """The quickest recipes may level off below the bar. The time left then goes to any that may pass it.
+
+        Some untried recipe nearly always may, so an end of the time here does not count as running out.
+        """
         came_near = (self.outlook.quality.mean(self._scored) > -_NEAR_THE_BAR).any()
         if not came_near or self.safe_best() is not None:
             return []
