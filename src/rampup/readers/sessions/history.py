@@ -25,6 +25,7 @@ class Vocabulary:
         self._min_count = min_count
         self._ids, self._counts, self._numbers = np.zeros((3, 0), np.int64)  # sorted by id
         self.sizes: list[int] = []  # by stage
+        self.clicks: list[Numbers] = []  # by stage, of each known id until then
 
     def count(self, ids: NDArray[Any]) -> None:
         distinct, counts = np.unique(ids.astype(np.int64), return_counts=True)
@@ -38,11 +39,15 @@ class Vocabulary:
         new, before = (self._numbers == UNKNOWN) & (self._counts >= self._min_count), max(self.sizes, default=0)
         self._numbers[new] = before + np.arange(new.sum())
         self.sizes.append(before + int(new.sum()))
+        self.clicks.append(self._counts[self._places_by_number()])
+
+    def _places_by_number(self) -> Numbers:
+        known = np.flatnonzero(self._numbers != UNKNOWN)
+        return known[self._numbers[known].argsort()]
 
     def decode(self, stage: int) -> Numbers:
         """The ids that are known at a stage, by their numbers."""
-        known = np.flatnonzero(self._numbers != UNKNOWN)
-        ids: Numbers = self._ids[known[self._numbers[known].argsort()]][: self.sizes[stage]]
+        ids: Numbers = self._ids[self._places_by_number()][: self.sizes[stage]]
         return ids
 
     def encode(self, ids: NDArray[Any], stage: int) -> Numbers:
@@ -98,7 +103,7 @@ class History:
             self._scales.append({name: _mean_and_spread(*each) for name, each in moments.items()})
         if not self.items.sizes[0]:
             raise InputError(f"At first no item has {min_count} clicks to train on. Lower min_count.")
-        self._counted_stages, self._counts = 0, self._no_counts()
+        self._counted_stages, self._transitions = 0, self._no_transitions()
 
     def standardised(self, name: str, values: NDArray[Any], stage: int) -> NDArray[np.float32]:
         """On a log scale, by the mean and spread so far. A missing value is the mean."""
@@ -107,26 +112,24 @@ class History:
         return np.asarray(scaled.clip(-10, 10), np.float32)
 
     def counts(self, stage: int) -> Counts:
-        """Quick if the stages are asked for in order."""
+        """Reads the training files again, though each only once if the stages are asked for in order."""
         if stage + 1 < self._counted_stages:
-            self._counted_stages, self._counts = 0, self._no_counts()
+            self._counted_stages, self._transitions = 0, self._no_transitions()
         for clicks in self._read(*range(self._counted_stages, stage + 1), names=[self.columns.items]):
-            self._counts = self._with(clicks)
+            self._transitions = self._transitions + self._transitions_in(clicks)
         self._counted_stages, known = stage + 1, self.items.sizes[stage]
-        return Counts(self._counts.clicks[:known], self._counts.transitions[:known, :known])
+        return Counts(self.items.clicks[stage], self._transitions[:known, :known])
 
-    def _no_counts(self) -> Counts:
+    def _no_transitions(self) -> csr_array:
         size = self.items.sizes[-1]
-        return Counts(np.zeros(size, np.int64), csr_array((size, size), dtype=np.int32))
+        return csr_array((size, size), dtype=np.int32)
 
-    def _with(self, clicks: Clicks) -> Counts:
+    def _transitions_in(self, clicks: Clicks) -> csr_array:
         items, size = self.items.encode(clicks.columns[self.columns.items], -1), self.items.sizes[-1]
         sessions = np.arange(len(clicks.offsets) - 1).repeat(np.diff(clicks.offsets))
         pairs = (sessions[:-1] == sessions[1:]) & (items[:-1] != UNKNOWN) & (items[1:] != UNKNOWN)
         ends = items[:-1][pairs].astype(np.int32), items[1:][pairs].astype(np.int32)
-        transitions = csr_array((np.ones(pairs.sum(), np.int32), ends), shape=(size, size))
-        counts = np.bincount(items[items != UNKNOWN], minlength=size)
-        return Counts(self._counts.clicks + counts, self._counts.transitions + transitions)
+        return csr_array((np.ones(pairs.sum(), np.int32), ends), shape=(size, size))
 
     def _read(self, *stages: int, names: Sequence[str] = ()) -> Iterator[Clicks]:
         paths: Iterable[Any] = (path for number in stages for path in self._stages[number].train)

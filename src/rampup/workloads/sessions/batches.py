@@ -75,7 +75,7 @@ class Batches:
     @cached_property
     def _chances(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Of each item to be drawn as a negative, and their running sum."""
-        weights = self.counts.clicks**0.5
+        weights = self.history.items.clicks[self.stage] ** 0.5
         return weights / weights.sum(), weights.cumsum() / weights.sum()
 
     def _sampled(self, rng: RowRandom, seen: dict[str, Any]) -> dict[str, Any]:
